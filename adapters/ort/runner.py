@@ -1,0 +1,184 @@
+"""Runs an InferenceSession: through `run` where that is faithful, and an IOBinding where it is not."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnxruntime import OrtValue, SparseTensor
+
+from tensorway.adapters.ort.backend import BACKEND, OrtBackend, detached
+from tensorway.core import _native, dtypes, handoff, registry, sources
+from tensorway.core._native import Exporter, View
+from tensorway.core.backend import BaseBackend
+from tensorway.core.dtypes import DType
+from tensorway.core.errors import InputError, UnsupportedError, type_name
+from tensorway.core.reasons import Reason, reasons_for
+from tensorway.core.runtime import Runner, ValueInfo, feed, typed_source
+
+_ECHO = Reason("the model returns one of its inputs", "output", asked=True)
+
+
+class _Feed(OrtBackend):
+    """One dtype in the form that `run` takes fastest: a dense array, or else an OrtValue."""
+
+    def __init__(self, dtype: DType) -> None:
+        self._as_array = dtype in dtypes.NUMPY_OWN
+        self.exporter = Exporter(np.ndarray, [dtype] if self._as_array else [], self.refuses)
+
+    def adopt(self, view: View) -> Any:
+        return _native.to_ndarray(view) if self._as_array else BACKEND.adopt(view)
+
+
+_FEEDS = {dtype: _Feed(dtype) for dtype in dtypes.ALL}
+
+
+def _inner(type_string: str, wrapper: str) -> str:
+    """ "T" for "wrapper(T)"; anything else unchanged."""
+    return type_string[len(wrapper) + 1 : -1] if type_string.startswith(f"{wrapper}(") else type_string
+
+
+def _dtype(type_string: str) -> DType | None:
+    try:
+        return dtypes.dtype(type_string)
+    except UnsupportedError:
+        return None
+
+
+def _describe(argument: Any, optional: bool = False) -> ValueInfo:
+    inner = _inner(argument.type, "optional")
+    shape = None
+    if inner.startswith("tensor("):
+        # Exporters write these for lengths that they know nothing about.
+        shape = tuple(None if length in ("", "?", "*", "None", "-1") else length for length in argument.shape)
+    return ValueInfo(argument.name, _dtype(inner), shape, argument.type, optional or inner != argument.type)
+
+
+def _strings(value: object) -> np.ndarray[Any, Any]:
+    # ONNX Runtime 1.32 garbles NumPy's own string dtypes, and turns bytes into "b'...'".
+    array = np.array(value, dtype=object, order="C")
+    flat = array.reshape(-1)
+    for index, item in enumerate(flat):
+        if isinstance(item, bytes):
+            try:
+                flat[index] = item.decode()
+            except UnicodeDecodeError as error:
+                raise InputError(f"string {index} is not UTF-8: {error}") from None
+        elif isinstance(item, list | tuple | np.ndarray):
+            raise InputError("the strings are ragged: their rows differ in length")
+    if flat.size and not any(isinstance(item, str) for item in flat) and not _is_object_array(value):
+        raise InputError(f"expected strings, got {type_name(flat[0])} values")
+    return array
+
+
+def _is_object_array(value: object) -> bool:
+    # A column of a table may hold nothing but missing values, which `run` spells out.
+    return isinstance(value, np.ndarray) and value.dtype == object
+
+
+class SessionRunner(Runner):
+    def __init__(self, session: Any) -> None:
+        self._session = session
+        self.inputs = tuple(map(_describe, session.get_inputs()))
+        self.outputs = tuple(map(_describe, session.get_outputs()))
+        self.keyword_inputs = tuple(_describe(each, True) for each in session.get_overridable_initializers())
+        self.positional = tuple(each.name for each in self.inputs)
+        self._inputs = {each.name: each for each in self.inputs + self.keyword_inputs}
+        self._outputs = {each.name: each for each in self.outputs}
+        self._names = list(self._outputs)
+        self._positions = {name: position for position, name in enumerate(self._names)}
+        # `run` in 1.32 fails on these dtypes, or returns them as uint8.
+        self._exotic = {
+            each.name for each in self.outputs if each.dtype and each.dtype not in dtypes.NUMPY_OWN
+        }
+        self._echoed = {each.name for each in self.outputs if each.dtype and each.name in self._inputs}
+
+    def receiver(self, dtype: DType) -> BaseBackend[Any]:
+        return _FEEDS[dtype]
+
+    def prepare(self, info: ValueInfo, value: object, cast: bool) -> Any:
+        if isinstance(value, SparseTensor):
+            return OrtValue.ort_value_from_sparse_tensor(value)
+        if isinstance(value, OrtValue):
+            return value
+        kind = _inner(info.type or "", "optional")
+        if kind == "tensor(string)":
+            return _strings(value)
+        if kind.startswith("map(") and not isinstance(value, Mapping | list):
+            raise InputError(f"expected a dict for {kind}, got a {type_name(value)}")
+        if kind.startswith("seq(tensor("):
+            if not isinstance(value, list | tuple):
+                raise InputError(f"expected a list for {kind}, got a {type_name(value)}")
+            dtype = _dtype(_inner(kind, "seq"))
+            if dtype is None:
+                return [_strings(item) for item in value]
+            return [feed(typed_source(item, dtype, cast), dtype, _FEEDS[dtype]) for item in value]
+        return dict(value) if isinstance(value, Mapping) else value
+
+    def run(
+        self, feeds: dict[Any, Any], names: Sequence[str] | None, into: Mapping[str, View] | None
+    ) -> tuple[Mapping[str, int], list[Any]]:
+        if names is None:
+            names, positions = self._names, self._positions
+        else:
+            positions = {name: position for position, name in enumerate(names)}
+        if not into and not self._exotic:
+            values: list[Any] = self._session.run(names, feeds)
+        elif (into or not self._exotic.isdisjoint(names)) and self._can_bind(feeds, names):
+            values = self._run_bound(feeds, names, into or {})
+        else:
+            values = self._run_unbound(feeds, names)
+        for name in self._echoed:
+            # An IOBinding, and `run` in 1.22, return the input's own memory without keeping it alive.
+            if name in positions and name in feeds:
+                values[positions[name]] = handoff.hand_off(
+                    feeds[name], registry.backend("tensorway"), copy=_ECHO
+                )
+        return positions, values
+
+    def _can_bind(self, feeds: dict[str, Any], names: Sequence[str]) -> bool:
+        """Python can bind only tensors of numbers, and read back only tensors."""
+        return all(
+            self._inputs[name].dtype or isinstance(value, OrtValue) for name, value in feeds.items()
+        ) and all(self._outputs[name].shape is not None for name in names)
+
+    def _run_bound(self, feeds: dict[str, Any], names: Sequence[str], into: Mapping[str, View]) -> list[Any]:
+        # A fresh binding for each call: a reused one overwrites the results of the call before.
+        binding = self._session.io_binding()
+        inputs = {
+            n: BACKEND.adopt(sources.from_array(v)) if isinstance(v, np.ndarray) else v
+            for n, v in feeds.items()
+        }
+        targets = {
+            n: BACKEND.receive(view) for n, view in into.items() if not reasons_for(view, BACKEND.refuses)
+        }
+        for name, value in inputs.items():
+            binding.bind_ortvalue_input(name, value)
+        for name in names:
+            if name in targets:
+                binding.bind_ortvalue_output(name, targets[name])
+            else:
+                binding.bind_output(name)
+        self._session.run_with_iobinding(binding)
+        results = binding.get_outputs_as_ortvaluevector()
+        values = []
+        for position, name in enumerate(names):
+            value = OrtValue(detached(results[position]))
+            values.append(
+                None if not value.has_value() else value if self._outputs[name].dtype else value.numpy()
+            )
+        return values
+
+    def _run_unbound(self, feeds: dict[str, Any], names: Sequence[str]) -> list[Any]:
+        exotic = {name: self._outputs[name].dtype for name in names if name in self._exotic}
+        for name, dtype in exotic.items():
+            if dtype is not dtypes.float8_e4m3fn:
+                raise UnsupportedError(
+                    f"ONNX Runtime cannot return the {dtype} output {name!r} from a call that also takes strings, "
+                    "sequences or maps, or returns sequences or maps. Ask for it alone with outputs=, or cast it "
+                    "in the model."
+                )
+        values = self._session.run(names, feeds)
+        return [
+            value.view(dtypes.float8_e4m3fn.numpy) if name in exotic and value is not None else value
+            for name, value in zip(names, values, strict=True)
+        ]

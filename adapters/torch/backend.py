@@ -1,0 +1,164 @@
+"""PyTorch's tensors."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from tensorway.core import _native, device, dtypes, sources
+from tensorway.core._native import Exporter, Importer, Trait, View
+from tensorway.core.backend import BaseBackend
+from tensorway.core.device import CPU, Device
+from tensorway.core.dtypes import DType
+from tensorway.core.errors import DeviceError, OutOfMemoryError, UnsupportedError, type_name
+from tensorway.core.shapes import ENCODINGS, Shape
+from tensorway.core.tensor import TENSORS
+
+_FLOAT4 = dtypes.float4_e2m1fn
+
+# torch.int4 and its kin are left out: in 2.13 they are placeholders with no values, which DLPack
+# passes off as int8 and uint8.
+_NAMES = {each: each.name for each in dtypes.ALL if each.bits >= 8} | {_FLOAT4: "float4_e2m1fn_x2"}
+_TO_TORCH: dict[DType, torch.dtype] = {
+    d: getattr(torch, name) for d, name in _NAMES.items() if hasattr(torch, name)
+}
+_FROM_TORCH = {native: ours for ours, native in _TO_TORCH.items()}
+
+_EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+_HAS_EXCHANGE_API = _native.is_exchange_api(_EXCHANGE_API)
+# Releases without the exchange API may lack float8 in DLPack; those dtypes cross as bytes.
+_DLPACK_DTYPES = {
+    ours: native
+    for ours, native in _TO_TORCH.items()
+    if ours is not _FLOAT4 and (_HAS_EXCHANGE_API or not ours.name.startswith("float8"))
+}
+
+_GPU_KIND = "rocm" if torch.version.hip else "cuda"
+
+
+def native_device(where: Device) -> torch.device:
+    return torch.device("cpu") if where == CPU else torch.device("cuda", where.index)
+
+
+class TorchBackend(BaseBackend[torch.Tensor]):
+    name = "torch"
+    dtypes = frozenset(_TO_TORCH)
+    # PyTorch 2.13 aborts the process on a negative stride, and ignores DLPack's read-only flag.
+    refuses = ENCODINGS | Trait.NEGATIVE_STRIDE | Trait.FRACTIONAL_STRIDE | Trait.UNALIGNED | Trait.READ_ONLY
+    # The storage is held, not the tensor: `x.data = y`, as in module.half(), frees what x's capsule points at.
+    exporter: Exporter = Exporter(
+        _EXCHANGE_API if _HAS_EXCHANGE_API else (torch.from_dlpack,),
+        _DLPACK_DTYPES,
+        refuses,
+        keeper=torch.Tensor.untyped_storage,
+    )
+    importers = dict.fromkeys(
+        (torch.Tensor, torch.nn.Parameter),
+        Importer(
+            _EXCHANGE_API if _HAS_EXCHANGE_API else (to_dlpack,),
+            exporter,
+            _DLPACK_DTYPES,
+            # PyTorch 2.13 drops both bits on these routes.
+            vetoes=(torch.Tensor.is_neg,),
+            complex_vetoes=(torch.Tensor.is_conj,),
+            is_tracked=attrgetter("requires_grad"),
+            bounds=(torch.UntypedStorage.data_ptr, torch.UntypedStorage.nbytes),
+        ),
+    )
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def is_plain(self, value: torch.Tensor) -> bool:
+        return not value.requires_grad
+
+    def dtype_of(self, dtype: object) -> DType | None:
+        return _FROM_TORCH.get(dtype) if isinstance(dtype, torch.dtype) else None
+
+    def require(self, dtype: DType, shape: Shape) -> None:
+        super().require(dtype, shape)
+        if dtype is _FLOAT4 and (not shape or shape[-1] % 2):
+            raise UnsupportedError(
+                f"torch holds {dtype} in pairs along the last axis, whose length must be even, but the shape "
+                f"is {shape}. Reshape it, or cast to a wider dtype."
+            )
+
+    def borrow(self, value: torch.Tensor) -> View:
+        dtype = _plain_dtype(value)
+        try:
+            storage = value.untyped_storage()
+            start, address = storage.data_ptr(), value.data_ptr()
+        except (RuntimeError, NotImplementedError) as error:
+            raise UnsupportedError(
+                f"the torch tensor has no memory of its own, as inside vmap or tracing ({error})"
+            ) from error
+        if value.numel() and not start:
+            raise UnsupportedError("the torch tensor's storage holds no data: it was freed, or never filled")
+
+        shape = list(value.shape)
+        encoding = (Trait.NEGATED if value.is_neg() else 0) | (Trait.CONJUGATED if value.is_conj() else 0)
+        if dtype is _FLOAT4:
+            shape = [*shape[:-1], 2 * shape[-1]] if shape else [2]
+            encoding |= Trait.PAIRED
+        stride = [step * value.element_size() for step in value.stride()] or None
+        if value.is_cpu:
+            view = _native.wrap(storage, address, shape, dtype, stride, encoding)
+        else:
+            # A real export orders the stream, and leaves a producer that can order the next consumer's.
+            producer = torch.empty(0, dtype=torch.uint8, device=value.device).set_(storage)
+            where = device.to_dlpack(sources.from_dlpack(producer).device)
+            view = _native.wrap(producer, address, shape, dtype, stride, encoding, where)
+        if view.size and _native.span(view)[1] > start + storage.nbytes():
+            raise UnsupportedError("the torch tensor reaches past the end of its storage, which was shrunk")
+        return view
+
+    def adopt(self, view: View) -> torch.Tensor:
+        dtype = view.dtype
+        if dtype is _FLOAT4:
+            view = _native.review(view, (*view.shape[:-1], view.shape[-1] // 2), dtypes.uint8)
+        elif dtype not in _DLPACK_DTYPES:
+            view = _native.review(view, view.shape, dtypes.uint8, view.stride)
+        if view.device == CPU:
+            tensor: torch.Tensor = self.exporter.adopt(view)
+        else:
+            tensor = torch.from_dlpack(TENSORS.adopt(view))  # passes PyTorch's current stream
+        return tensor if view.dtype is dtype else tensor.view(_TO_TORCH[dtype])
+
+    def devices(self) -> Sequence[Device]:
+        return (CPU, *(Device(_GPU_KIND, index) for index in range(torch.cuda.device_count())))
+
+    def transfer(self, value: torch.Tensor, device: Device) -> torch.Tensor:
+        try:
+            plain = value.detach().resolve_conj().resolve_neg()
+            return plain.to(native_device(device), memory_format=torch.contiguous_format, copy=True)
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemoryError(f"cannot move the tensor to {device}: {error}") from error
+        except RuntimeError as error:
+            raise DeviceError(f"cannot move the tensor to {device}: {error}") from error
+
+
+def _plain_dtype(value: torch.Tensor) -> DType:
+    """The value's dtype, provided that its memory is its whole meaning."""
+    if value.is_nested:
+        raise UnsupportedError("a nested torch tensor is ragged. Pad it with torch.nested.to_padded_tensor.")
+    if value.layout is not torch.strided:
+        raise UnsupportedError(
+            f"a torch tensor of layout {value.layout} has no plain memory. Call .to_dense()."
+        )
+    if value.is_quantized:
+        raise UnsupportedError(
+            "a quantized torch tensor means more than its memory. Call .dequantize() or .int_repr()."
+        )
+    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise UnsupportedError(
+            f"a {type_name(value)} means more than its memory. Unwrap it to a plain torch.Tensor."
+        )
+    if value.is_meta:
+        raise UnsupportedError("a torch tensor on the meta device has a shape but no data")
+    if value.dtype not in _FROM_TORCH:
+        raise UnsupportedError(f"tensorway has no dtype for {value.dtype}. Convert it in PyTorch first.")
+    return _FROM_TORCH[value.dtype]
+
+
+BACKEND = TorchBackend()

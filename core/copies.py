@@ -1,0 +1,90 @@
+"""Watching and forbidding copies. Every copy that tensorway makes is announced here first."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from tensorway.core.errors import CopyRequiredError
+from tensorway.core.reasons import Reason, size_in_words
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """One copy that `trace_copies` saw, and the line that caused it."""
+
+    reason: str
+    nbytes: int
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: copied {size_in_words(self.nbytes)}: {self.reason}"
+
+
+@dataclass(slots=True)
+class _Scope:
+    forbids: bool
+    copies: list[Copy] = field(default_factory=list)
+    # A task started in a block inherits its scopes, and may outlive it.
+    open: bool = True
+
+
+_SCOPES: ContextVar[tuple[_Scope, ...]] = ContextVar("tensorway_copy_scopes", default=())
+
+
+@contextmanager
+def _entered(scope: _Scope) -> Iterator[None]:
+    _SCOPES.set((*_SCOPES.get(), scope))
+    try:
+        yield
+    finally:
+        scope.open = False
+        _SCOPES.set(tuple(each for each in _SCOPES.get() if each.open))
+
+
+@contextmanager
+def no_copies() -> Iterator[None]:
+    """Makes an implicit copy raise CopyRequiredError, in this thread or asyncio task.
+
+    Work that was asked for stays allowed: a cast, a layout, another device, copy=True.
+    """
+    with _entered(_Scope(forbids=True)):
+        yield
+
+
+@contextmanager
+def trace_copies() -> Iterator[list[Copy]]:
+    """Gives a list that collects every copy made in this thread or asyncio task."""
+    scope = _Scope(forbids=False)
+    with _entered(scope):
+        yield scope.copies
+
+
+def check(target: str, reasons: Sequence[Reason], nbytes: int, copy: bool | None = None) -> None:
+    """Raises if copy=False or no_copies() forbids this copy."""
+    size = size_in_words(nbytes)
+    if copy is False:
+        advice = f"Pass copy=None to allow one copy of {size}."
+    elif any(scope.open and scope.forbids for scope in _SCOPES.get()) and not any(r.asked for r in reasons):
+        advice = f"no_copies() forbids the copy of {size}; ask for it with copy=True, or leave the block."
+    else:
+        return
+    if [reason.kind for reason in reasons] == ["read_only"]:
+        advice += " If nothing will write to the result, will_not_write=True shares it."
+    raise CopyRequiredError(f"cannot share with {target}: {'; '.join(reasons)}. {advice}")
+
+
+def record(reasons: Sequence[Reason], nbytes: int) -> None:
+    tracing = [scope for scope in _SCOPES.get() if scope.open and not scope.forbids]
+    if not tracing:
+        return
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "tensorway":
+        frame = frame.f_back
+    copy = Copy("; ".join(reasons), nbytes, frame.f_code.co_filename, frame.f_lineno)
+    for scope in tracing:
+        scope.copies.append(copy)

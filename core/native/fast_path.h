@@ -1,0 +1,45 @@
+// The hand-off without a Python frame. Adapters describe their framework with an Importer and an
+// Exporter. The fast path only ever shares or declines: copies and errors belong to the planner.
+#pragma once
+
+#include "view.h"
+
+namespace tw {
+
+// How values cross to or from a framework. Python names one by giving numpy.ndarray, a subclass of
+// View, a DLPack exchange API capsule, or a tuple of functions that a DLPack capsule passes through.
+struct Route {
+  enum { kNdarray, kView, kExchange, kCapsule } kind;
+  nb::object given;
+  const DLPackExchangeAPI* api = nullptr;
+
+  explicit Route(nb::handle given);
+  nb::object pipe(nb::object value) const;
+};
+
+struct Exporter {
+  Route route;
+  uint64_t dtypes = 0;  // a bit for each DType::index
+  uint32_t refuses;
+  nb::object keeper;  // value -> the object that owns its memory; None: the value itself
+
+  Exporter(nb::handle route, nb::iterable dtypes, uint32_t refuses, nb::handle keeper);
+};
+
+struct Importer {
+  Route route;
+  nb::object home;                // the same framework's Exporter
+  nb::object dtypes[kMaxDTypes];  // what value.dtype must be; None: anything; null: decline
+  nb::tuple vetoes;               // value -> true to decline
+  nb::tuple complex_vetoes;       // asked of complex values only
+  nb::object is_tracked;          // value -> true if even its own framework gets a fresh alias
+  nb::object backing;             // the attribute that may name an array whose memory it borrows
+  nb::object bounds;              // keeper -> address and keeper -> size, to check the view against
+
+  Importer(nb::handle route, nb::handle home, nb::dict dtypes, nb::tuple vetoes, nb::tuple complex_vetoes,
+           nb::handle is_tracked, nb::handle backing, nb::handle bounds);
+};
+
+void bind_fast_path(nb::module_& module);
+
+}  // namespace tw

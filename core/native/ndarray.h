@@ -1,0 +1,17 @@
+// NumPy arrays in both directions, through NumPy's C API: DLPack cannot describe half of them.
+#pragma once
+
+#include "view.h"
+
+namespace tw {
+
+void import_numpy();
+void index_numpy_dtype(const DType& dtype);
+
+nb::handle ndarray_type();
+bool is_readonly_ndarray(nb::handle object);
+
+View from_ndarray(nb::handle array);
+nb::object to_ndarray(const View& view);
+
+}  // namespace tw

@@ -1,0 +1,105 @@
+"""What an adapter implements to run models."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import ml_dtypes
+
+from tensorway.core import _native, dtypes, handoff, sources
+from tensorway.core._native import View
+from tensorway.core.backend import BaseBackend
+from tensorway.core.device import Device
+from tensorway.core.dtypes import DType
+from tensorway.core.errors import InputError
+from tensorway.core.handoff import Borrowed
+
+
+@dataclass(frozen=True, slots=True)
+class ValueInfo:
+    """What a model declares about one input or output."""
+
+    name: str
+    dtype: DType | None = None
+    """None for strings, sequences and maps, and where the model declares nothing."""
+    shape: tuple[int | str | None, ...] | None = None
+    """A length is a number, a symbol, or None if it is free."""
+    type: str | None = None
+    """The runtime's own word for it, such as "tensor(float)" or "seq(map(int64,tensor(float)))"."""
+    optional: bool = False
+
+    def __str__(self) -> str:
+        lengths = (
+            "" if self.shape is None else f"[{', '.join('?' if n is None else str(n) for n in self.shape)}]"
+        )
+        return f"{self.name}: {self.dtype or self.type or 'any'}{lengths}"
+
+
+class Runner(ABC):
+    """One loaded model. Its methods may be called from several threads at once."""
+
+    inputs: tuple[ValueInfo, ...]
+    outputs: tuple[ValueInfo, ...]
+    """Empty if they are known only from a run."""
+    keyword_inputs: tuple[ValueInfo, ...] = ()
+    """Further inputs that may be given by name, such as weights with a default."""
+    positional: tuple[str, ...]
+    """The inputs that may be given by position."""
+    takes_any_positional = False
+    """Whether more may follow them. Those are keyed by their position."""
+    takes_any_keyword = False
+
+    def receiver(self, dtype: DType) -> BaseBackend[Any]:
+        """The form in which `run` takes an input that declares this dtype. `run` never writes to it."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def prepare(self, info: ValueInfo, value: object, cast: bool) -> Any:
+        """The form in which `run` takes an input that declares no dtype."""
+
+    @abstractmethod
+    def run(
+        self, feeds: dict[Any, Any], names: Sequence[str] | None, into: Mapping[str, View] | None
+    ) -> tuple[Mapping[str, int], list[Any]]:
+        """Each output's position, and the outputs, which nothing else holds.
+
+        `names` and `into` are hints: it may return more outputs, and in other memory.
+        """
+
+
+class Runtime(Protocol):
+    name: str
+
+    def load(self, source: object, device: Device, options: object) -> Runner: ...
+
+
+def typed_source(value: object, dtype: DType, cast: bool) -> Borrowed:
+    """Borrows the value for an input that declares a dtype, and checks that it may become that dtype."""
+    source = handoff.borrow(value)
+    given = source.view.dtype
+    if given is dtype or cast:
+        return source
+    if source.backend is not None or not isinstance(value, sources.PYTHON_VALUES):
+        raise InputError(f"expected {dtype}, got {given}. Cast it, or pass cast_inputs=True to Model.")
+    # Python numbers have no dtype of their own, so they take the model's if it can hold them.
+    numbers = _native.to_ndarray(source.view)
+    if numbers.size == 0 or given is dtypes.bool or (dtype in dtypes.FLOATS and given not in dtypes.COMPLEX):
+        return source
+    if given in dtypes.INTEGERS and (dtype in dtypes.INTEGERS or dtype is dtypes.bool):
+        limits = None if dtype is dtypes.bool else ml_dtypes.iinfo(dtype.numpy)
+        low, high = (0, 1) if limits is None else (limits.min, limits.max)
+        if low <= int(numbers.min()) and int(numbers.max()) <= high:
+            return source
+    raise InputError(f"the Python numbers given do not fit {dtype}")
+
+
+def feed(source: Borrowed, dtype: DType, receiver: BaseBackend[Any]) -> Any:
+    """A checked input in the form that a runner takes."""
+    if not source.view.device.on_host:
+        raise InputError(
+            f"it is on {source.view.device}, and the model takes its inputs on the CPU. Move it first."
+        )
+    return handoff.hand_off(source, receiver, dtype=dtype, will_not_write=True)

@@ -1,0 +1,129 @@
+"""Views of values that belong to no backend: DLPack producers, buffers, array interfaces, lists."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tensorway.core import _native, dtypes
+from tensorway.core._native import View
+from tensorway.core.errors import ExchangeError, TensorwayError, UnsupportedError, type_name
+
+PYTHON_VALUES = (bool, int, float, complex, list, tuple, range)
+"""What has values but no memory to share."""
+
+
+def is_capsule(value: object) -> bool:
+    return type(value).__name__ == "PyCapsule"
+
+
+def is_sparse(value: object) -> bool:
+    return hasattr(type(value), "nnz")  # SciPy's and pydata's
+
+
+def has_memory(value: object) -> bool:
+    """Whether `borrow` takes the value for a tensor, even if only to refuse it."""
+    kind = type(value)
+    if hasattr(kind, "__dlpack__") or is_capsule(value) or is_sparse(value):
+        return True
+    if isinstance(value, type | np.generic):
+        return False
+    if "__array_interface__" in getattr(value, "__dict__", ()) or hasattr(kind, "__array_interface__"):
+        return True
+    try:
+        memoryview(value).release()  # type: ignore[arg-type]
+    except TypeError:
+        return False
+    except (ValueError, BufferError):  # a buffer that is closed
+        pass
+    return True
+
+
+def borrow(value: Any) -> View:
+    if is_sparse(value):
+        raise UnsupportedError(
+            f"a {type_name(value)} is sparse and has no plain memory. Make it dense first."
+        )
+    if not has_memory(value):
+        advice = " Call numpy.asarray on it first." if hasattr(value, "__array__") else ""
+        raise UnsupportedError(
+            f"a {type_name(value)} is not a tensor. tensorway takes a framework's tensor, a DLPack "
+            f"producer or capsule, a buffer or an array interface.{advice}"
+        )
+    if hasattr(value, "__dlpack__") or is_capsule(value):
+        return from_dlpack(value)
+    try:
+        interface = getattr(value, "__array_interface__", None)
+        if interface is not None and interface.get("mask") is not None:
+            raise ValueError("it is masked, so its memory is not its meaning")
+        # The memoryview keeps a bytearray from resizing and an mmap from closing under us.
+        array = np.asarray(memoryview(value) if interface is None else value)
+    except (TypeError, ValueError, BufferError, NotImplementedError) as error:
+        raise ExchangeError(f"cannot read the memory of a {type_name(value)}: {error}") from error
+    return from_array(array)
+
+
+def from_array(array: np.ndarray[Any, Any]) -> View:
+    try:
+        return _native.from_ndarray(array)
+    except UnsupportedError:
+        advice = (
+            "Pick a field." if array.dtype.names else f"tensorway has: {', '.join(map(str, dtypes.ALL))}."
+        )
+        what = "object (ragged, or not numbers)" if array.dtype == object else array.dtype
+        raise UnsupportedError(f"an array of dtype {what} is not a tensor. {advice}") from None
+
+
+def from_dlpack(value: Any) -> View:
+    """From a producer or a capsule. A producer on a device is ordered before the default stream."""
+    if is_capsule(value):
+        view = _native.from_capsule(value)
+    elif not hasattr(value, "__dlpack__"):
+        raise UnsupportedError(f"a {type_name(value)} is neither a DLPack capsule nor has __dlpack__")
+    else:
+        try:
+            try:
+                capsule = value.__dlpack__(max_version=(1, 1))
+            except TypeError:  # a producer from before DLPack 1.0
+                capsule = value.__dlpack__()
+        except TensorwayError:
+            raise
+        except Exception as error:
+            raise ExchangeError(f"a {type_name(value)} refused to export itself: {error}") from error
+        # The producer is held too: some capsules do not keep their memory alive.
+        view = _native.from_capsule(capsule, value)
+    view.device  # noqa: B018 - raises on an unknown kind
+    return view
+
+
+def from_python(value: Any) -> np.ndarray[Any, Any]:
+    """Nested lists or a scalar, with the dtype that NumPy picks for them."""
+    kinds = _leaf_types(value)
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+        raise UnsupportedError("the list holds masked arrays, whose masks would be lost. Fill them first.")
+    try:
+        array = np.array(value)
+    except ValueError as error:
+        raise UnsupportedError(
+            f"the list is ragged: its items differ in shape. Pad them. ({error})"
+        ) from None
+    except (TypeError, RuntimeError) as error:
+        raise UnsupportedError(f"cannot make a tensor from this list: {error}") from error
+    # NumPy 2.4 rounds integers to float64, or keeps them as objects, when no integer dtype holds them all.
+    if array.size and array.dtype.kind in "fO" and all(issubclass(kind, int | np.integer) for kind in kinds):
+        raise UnsupportedError("the integers fit neither int64 nor uint64")
+    return array
+
+
+def _leaf_types(value: object) -> set[type]:
+    kinds: set[type] = set()
+    level = [[value]]
+    for _ in range(66):
+        found = {kind for row in level for kind in set(map(type, row))}
+        nested = tuple(kind for kind in found if issubclass(kind, list | tuple))
+        kinds |= found.difference(nested)
+        if not nested:
+            return kinds
+        level = list({id(item): item for row in level for item in row if isinstance(item, nested)}.values())
+    raise UnsupportedError("the list is nested deeper than the rank limit of 64, or contains itself")
