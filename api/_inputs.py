@@ -33,11 +33,14 @@ class Signature:
         """The arguments by input name."""
         if not args:
             return kwargs
-        if len(args) == 1 and isinstance(args[0], dict | Mapping | Outputs) and self._names_inputs(args[0]):
-            values: dict[Any, Any] = dict(args[0].items())
+        first, names = args[0], self._runner.positional
+        values: dict[Any, Any]
+        if len(args) == 1 and hasattr(first, "keys") and self._names_inputs(first):
+            values = dict(first.items())
+        elif len(args) == 1 and names:
+            values = {names[0]: first}
         else:
-            names = self._runner.positional
-            values = dict(zip(names, args, strict=False))
+            values = dict(zip(names, args))  # noqa: B905 - the keyword alone costs a tenth of our budget
             if len(args) > len(names):
                 if not self._runner.takes_any_positional:
                     raise InputError(f"got {len(args)} inputs by position, but {self._takes()}")
@@ -48,8 +51,10 @@ class Signature:
             values[name] = value
         return values
 
-    def _names_inputs(self, mapping: Mapping[Any, Any] | Outputs) -> bool:
-        """Whether a lone mapping holds inputs by name, or is itself the first input."""
+    def _names_inputs(self, mapping: object) -> bool:
+        """Whether a lone argument holds inputs by name, or is itself the first input."""
+        if not isinstance(mapping, Mapping | Outputs):
+            return False
         first = self._runner.inputs[0] if self._runner.inputs else None
         if first is None or first.shape is not None:
             return True
@@ -66,7 +71,8 @@ class Signature:
                 return self._feeds_with_care(values)
             feeds[name], shapes[name] = shared
         if shapes != self._passed:  # most calls repeat the names and shapes of the one before
-            self._check_names(values)
+            if not self._required <= values.keys():
+                self._check_names(values)
             self.symbols(shapes)
             self._passed = shapes
         return feeds, shapes
@@ -117,30 +123,29 @@ class Signature:
         """Checks the inputs' shapes against the model and against each other."""
         symbols: Symbols = {}
         for name, shape in shapes.items():
-            self.check_shape(f"input {name!r}", self._infos[name], shape, symbols)
+            if problem := self.misfit(self._infos[name], shape, symbols):
+                raise InputError(f"input {name!r} {problem}")
         return symbols
 
-    def check_shape(self, label: str, info: ValueInfo, shape: Shape, symbols: Symbols) -> None:
-        # ONNX Runtime reports a scalar and an unknown rank alike, and runs any shape for both.
-        if not info.shape:
-            return
-        if len(shape) != len(info.shape):
-            raise InputError(
-                f"{label} has rank {len(shape)} (shape {shape}), but the model needs rank {len(info.shape)}: {info}"
-            )
-        for axis, (length, wanted) in enumerate(zip(shape, info.shape, strict=True)):
-            if isinstance(wanted, int):
-                if length != wanted:
-                    raise InputError(
-                        f"{label} has shape {shape}, but axis {axis} must have length {wanted}: {info}"
-                    )
-            elif wanted is not None and self._check_dims:
-                first, origin = symbols.setdefault(wanted, (length, label))
-                if length != first:
-                    raise InputError(
-                        f"{label} has {wanted}={length} on axis {axis}, but {origin} has {wanted}={first}. If the "
+    def misfit(self, info: ValueInfo, shape: Shape, symbols: Symbols) -> str | None:
+        """What is wrong with this shape, if anything. Symbols seen for the first time are added."""
+        declared = info.shape
+        if not declared:  # ONNX Runtime reports a scalar and an unknown rank alike, and runs any shape for both
+            return None
+        if len(shape) != len(declared):
+            return f"has rank {len(shape)} (shape {shape}), but the model needs rank {len(declared)}: {info}"
+        for axis, wanted in enumerate(declared):
+            length = shape[axis]
+            if isinstance(wanted, str):
+                first, origin = symbols.setdefault(wanted, (length, info.name))
+                if length != first and self._check_dims:
+                    return (
+                        f"has {wanted}={length} on axis {axis}, but {origin!r} has {wanted}={first}. If the "
                         "model uses one name for different lengths, pass check_dims=False to Model."
                     )
+            elif length != wanted and wanted is not None:
+                return f"has shape {shape}, but axis {axis} must have length {wanted}: {info}"
+        return None
 
 
 def describe(feeds: dict[Any, Any]) -> str:

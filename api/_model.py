@@ -141,9 +141,8 @@ class Model:
             if info := self._declared.get(name):
                 if info.dtype is not view.dtype:
                     raise InputError(f"into[{name!r}] is {view.dtype}, but the output is {info}")
-                self._signature.check_shape(
-                    f"into[{name!r}]", info, view.shape, self._signature.symbols(shapes)
-                )
+                if problem := self._signature.misfit(info, view.shape, self._signature.symbols(shapes)):
+                    raise InputError(f"into[{name!r}] {problem}")
 
     def _execute(
         self, feeds: dict[Any, Any], names: Sequence[str] | None, into: Any

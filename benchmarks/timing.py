@@ -5,23 +5,27 @@ import platform
 import timeit
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 
-ROUNDS = 60
-ROUND_SECONDS = 0.004
+ROUNDS = 150
+ROUND_SECONDS = 0.002
 
 
 def nanoseconds(statements, names):
-    """Each statement's time per call, result freed, in its fastest round."""
+    """Each statement's time per call, with the freeing of its result.
+
+    The first is given by its fastest round. The others are scaled from it by their median ratio to
+    it within a round, which holds steady when the machine's speed does not.
+    """
     timers = {statement: timeit.Timer(statement, globals=names) for statement in statements}
     calls = {}
     for statement, timer in timers.items():
         timer.timeit(3)
         calls[statement] = max(1, int(ROUND_SECONDS / (timer.timeit(20) / 20)))
-    best = dict.fromkeys(timers, float("inf"))
-    for _ in range(ROUNDS):
-        for statement, timer in timers.items():
-            best[statement] = min(best[statement], timer.timeit(calls[statement]) / calls[statement] * 1e9)
-    return best
+    rounds = [{s: timer.timeit(calls[s]) / calls[s] * 1e9 for s, timer in timers.items()} for _ in range(ROUNDS)]
+    first = statements[0]
+    best = min(times[first] for times in rounds)
+    return {s: best * median(times[s] / times[first] for times in rounds) for s in statements}
 
 
 def table(header, rows):

@@ -71,6 +71,7 @@ class Exporter:
         dtypes: Iterable[DType],
         refuses: int,
         keeper: Callable[[Any], object] | None = None,
+        wrapper: tuple[type, *tuple[str, ...]] | None = None,
     ) -> None: ...
     def adopt(self, view: View, /) -> Any:
         """The view as the framework's value, unchecked."""

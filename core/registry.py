@@ -98,7 +98,8 @@ def backend_of(value: object) -> BaseBackend[Any] | None:
     try:
         return _BY_TYPE[type(value)]
     except KeyError:
-        _home(value)
+        pass
+    _home(value)
     found = next((each for each in loaded() if each.owns(value)), None)
     if len(_BY_TYPE) > 1024:  # classes made on the fly must not pile up
         _BY_TYPE.clear()

@@ -1,6 +1,5 @@
 """ONNX Runtime's OrtValues."""
 
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -48,16 +47,26 @@ def detached(value: Any) -> Any:
     return holder[0]
 
 
+def _exporter(refuses: int) -> Exporter:
+    """OrtValue.__init__ is skipped, for its Python frame, if all it does is store its argument."""
+    native = capi.OrtValue.from_dlpack(_native.to_capsule(_native.allocate([1], dtypes.float32)))
+    (first, stored), *others = vars(OrtValue(native)).items()
+    if stored is not native or any(value is not None for _, value in others):
+        return Exporter((capi.OrtValue.from_dlpack, OrtValue), _DLPACK_DTYPES, refuses)
+    wrapper = (OrtValue, first, *(name for name, _ in others))
+    return Exporter((capi.OrtValue.from_dlpack,), _DLPACK_DTYPES, refuses, wrapper=wrapper)
+
+
 class OrtBackend(BaseBackend[Any]):
     name = "ort"
     dtypes = _DTYPES
     # An OrtValue has no strides and no read-only flag.
     refuses = ENCODINGS | Trait.NOT_DENSE | Trait.UNALIGNED | Trait.READ_ONLY
-    exporter: Exporter = Exporter((capi.OrtValue.from_dlpack, OrtValue), _DLPACK_DTYPES, refuses)
+    exporter: Exporter = _exporter(refuses)
     # The wrapper is held with the capsule: in 1.32 only it keeps ortvalue_from_numpy's array alive.
     importers = {  # noqa: RUF012
         OrtValue: Importer(
-            (attrgetter("_ortvalue"), capi.OrtValue.__dlpack__),
+            ("_ortvalue", capi.OrtValue.to_dlpack),
             exporter,
             dict.fromkeys(_TRUSTED_EXPORTS),
             backing="_numpy_obj",

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnxruntime import OrtValue, SparseTensor
+from onnxruntime import InferenceSession, OrtValue, SparseTensor
 
 from tensorway.adapters.ort.backend import BACKEND, OrtBackend, detached
 from tensorway.core import _native, dtypes, handoff, registry, sources
@@ -78,6 +78,8 @@ def _is_object_array(value: object) -> bool:
 class SessionRunner(Runner):
     def __init__(self, session: Any) -> None:
         self._session = session
+        # The Python `run` repeats our checks, and falls back to the CPU when a provider fails.
+        self._direct = type(session) is InferenceSession and "run" not in vars(session)
         self.inputs = tuple(map(_describe, session.get_inputs()))
         self.outputs = tuple(map(_describe, session.get_outputs()))
         self.keyword_inputs = tuple(_describe(each, True) for each in session.get_overridable_initializers())
@@ -121,12 +123,13 @@ class SessionRunner(Runner):
             names, positions = self._names, self._positions
         else:
             positions = {name: position for position, name in enumerate(names)}
-        if not into and not self._exotic:
-            values: list[Any] = self._session.run(names, feeds)
-        elif (into or not self._exotic.isdisjoint(names)) and self._can_bind(feeds, names):
+        exotic = self._exotic and not self._exotic.isdisjoint(names)
+        if (into or exotic) and self._can_bind(feeds, names):
             values = self._run_bound(feeds, names, into or {})
-        else:
+        elif exotic:
             values = self._run_unbound(feeds, names)
+        else:
+            values = (self._session._sess if self._direct else self._session).run(names, feeds, None)
         for name in self._echoed:
             # An IOBinding, and `run` in 1.22, return the input's own memory without keeping it alive.
             if name in positions and name in feeds:

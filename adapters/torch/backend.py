@@ -34,6 +34,9 @@ _DLPACK_DTYPES = {
     if ours is not _FLOAT4 and (_HAS_EXCHANGE_API or not ours.name.startswith("float8"))
 }
 
+# The fast path takes DLPack's word for the dtype, but for the two that the placeholders pose as.
+_EXPECTED = dict.fromkeys(_DLPACK_DTYPES) | {dtypes.int8: torch.int8, dtypes.uint8: torch.uint8}
+
 _GPU_KIND = "rocm" if torch.version.hip else "cuda"
 
 
@@ -58,12 +61,12 @@ class TorchBackend(BaseBackend[torch.Tensor]):
         Importer(
             _EXCHANGE_API if _HAS_EXCHANGE_API else (to_dlpack,),
             exporter,
-            _DLPACK_DTYPES,
+            _EXPECTED,
             # PyTorch 2.13 drops both bits on these routes.
             vetoes=(torch.Tensor.is_neg,),
             complex_vetoes=(torch.Tensor.is_conj,),
             is_tracked=attrgetter("requires_grad"),
-            bounds=(torch.UntypedStorage.data_ptr, torch.UntypedStorage.nbytes),
+            bounds=(torch.UntypedStorage.nbytes, torch.UntypedStorage.data_ptr),
         ),
     )
 

@@ -109,7 +109,7 @@ View describe(const DLTensor& tensor, uint64_t flags) {
   else if (view.dtype->sub_byte() && (flags & DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED))
     view.traits |= kUnpacked;
   if (flags & DLPACK_FLAG_BITMASK_IS_COPIED) view.traits |= kProducerCopy;
-  view.axes.resize(tensor.ndim);
+  view.axes.reset(tensor.ndim);
   for (int i = 0; i < tensor.ndim; ++i) {
     Axis& axis = view.axes[i];
     const int64_t stride = tensor.strides ? tensor.strides[i] : 0;

@@ -4,12 +4,14 @@ namespace tw {
 namespace {
 DType table[kMaxDTypes];
 int count = 0;
+const DType* by_code[32][129];
 }  // namespace
 
 const DType& define_dtype(nb::handle object, uint8_t code, uint8_t bits, nb::handle numpy) {
   if (count == kMaxDTypes) fail("UnsupportedError", "the native dtype table is full");
   // The references are never dropped: views that outlive the module still point here.
   table[count] = {code, bits, count, object.inc_ref().ptr(), numpy.inc_ref().ptr()};
+  by_code[code][bits] = &table[count];
   return table[count++];
 }
 
@@ -20,9 +22,7 @@ const DType& dtype_of(nb::handle object) {
 }
 
 const DType* find_dtype(uint8_t code, uint8_t bits) {
-  for (int i = 0; i < count; ++i)
-    if (table[i].code == code && table[i].bits == bits) return &table[i];
-  return nullptr;
+  return code < 32 && bits <= 128 ? by_code[code][bits] : nullptr;
 }
 
 }  // namespace tw

@@ -54,11 +54,21 @@ std::optional<View> import_value(const Importer& importer, nb::handle value) {
   if (view.dtype->code == kDLComplex && any_holds(importer.complex_vetoes, value)) return {};
   if (!importer.bounds.is_none()) {
     PyObject* bounds = importer.bounds.ptr();
-    if (!view.inside(nb::cast<uintptr_t>(call(PyTuple_GET_ITEM(bounds, 0), keeper)),
-                     nb::cast<int64_t>(call(PyTuple_GET_ITEM(bounds, 1), keeper))))
+    const auto size = nb::cast<int64_t>(call(PyTuple_GET_ITEM(bounds, 0), keeper));
+    // A view of the whole storage, the usual case, saves the second call.
+    if (size != view.high - view.low &&
+        !view.inside(nb::cast<uintptr_t>(call(PyTuple_GET_ITEM(bounds, 1), keeper)), size))
       return {};
   }
   return view;
+}
+
+nb::object wrap_value(nb::handle wrapper, nb::handle value) {
+  auto* type = reinterpret_cast<PyTypeObject*>(PyTuple_GET_ITEM(wrapper.ptr(), 0));
+  nb::object instance = own(PyBaseObject_Type.tp_new(type, nb::tuple().ptr(), nullptr));
+  for (Py_ssize_t i = 1; i < PyTuple_GET_SIZE(wrapper.ptr()); ++i)
+    nb::setattr(instance, PyTuple_GET_ITEM(wrapper.ptr(), i), i == 1 ? value : nb::none());
+  return instance;
 }
 
 nb::object export_view(const Exporter& exporter, View&& view, bool mark) {
@@ -77,13 +87,15 @@ nb::object export_view(const Exporter& exporter, View&& view, bool mark) {
     if (route.api->managed_tensor_to_py_object_no_sync(to_managed(view, 0), &result)) throw nb::python_error();
     value = nb::steal(static_cast<PyObject*>(result));
   }
+  if (!exporter.wrapper.is_none()) value = wrap_value(exporter.wrapper, value);
   if (mark) nb::setattr(keeper_of(exporter, value), Storage::mark, view.storage);
   return value;
 }
 
 // The value in the exporter's framework, or null to decline.
 nb::object try_share(nb::handle value, nb::handle target, bool will_not_write, nb::object* shape) {
-  PyObject* found = PyDict_GetItem(importers, value.type().ptr());
+  PyObject* found = PyDict_GetItemWithError(importers, value.type().ptr());
+  if (!found && PyErr_Occurred()) throw nb::python_error();  // an unhashable class
   if (!found) return {};
   const Importer& importer = *nb::inst_ptr<Importer>(found);
   const Exporter& exporter = *nb::inst_ptr<Exporter>(target);
@@ -126,7 +138,7 @@ bool plain_keywords(PyObject* names, PyObject* const* values, bool& will_not_wri
 // Shares `value` with the named target if it can; otherwise passes the whole call on to `slow`.
 PyObject* dispatch(PyObject* target, bool will_not_write, PyObject* slow, PyObject* const* args, Py_ssize_t count,
                    PyObject* names) {
-  PyObject* exporter = target && PyUnicode_CheckExact(target) ? PyDict_GetItem(exporters, target) : nullptr;
+  PyObject* exporter = target && PyUnicode_CheckExact(target) ? PyDict_GetItemWithError(exporters, target) : nullptr;
   try {
     if (exporter)
       if (nb::object result = share(args[0], exporter, will_not_write)) return result.release().ptr();
@@ -175,12 +187,14 @@ Route::Route(nb::handle route) : given(nb::borrow(route)) {
 }
 
 nb::object Route::pipe(nb::object value) const {
-  for (nb::handle step : nb::borrow<nb::tuple>(given)) value = call(step, value);
+  for (nb::handle step : nb::borrow<nb::tuple>(given)) 
+    value = PyUnicode_CheckExact(step.ptr()) ? nb::getattr(value, step) : call(step, value);
   return value;
 }
 
-Exporter::Exporter(nb::handle route, nb::iterable accepted, uint32_t refuses, nb::handle keeper)
-    : route(route), refuses(refuses), keeper(nb::borrow(keeper)) {
+Exporter::Exporter(nb::handle route, nb::iterable accepted, uint32_t refuses, nb::handle keeper,
+                   nb::handle wrapper)
+    : route(route), refuses(refuses), keeper(nb::borrow(keeper)), wrapper(nb::borrow(wrapper)) {
   for (nb::handle dtype : accepted) dtypes |= uint64_t{1} << dtype_of(dtype).index;
 }
 
@@ -209,8 +223,8 @@ void bind_fast_path(nb::module_& module) {
   module.attr("exporters") = nb::handle(exporters);
 
   nb::class_<Exporter>(module, "Exporter")
-      .def(nb::init<nb::handle, nb::iterable, uint32_t, nb::handle>(), "route"_a, "dtypes"_a, "refuses"_a,
-           "keeper"_a = nb::none())
+      .def(nb::init<nb::handle, nb::iterable, uint32_t, nb::handle, nb::handle>(), "route"_a, "dtypes"_a,
+           "refuses"_a, "keeper"_a = nb::none(), "wrapper"_a = nb::none())
       .def("adopt", [](const Exporter& self, const View& view) { return export_view(self, View(view), true); })
       .def(
           "share",

@@ -7,7 +7,8 @@
 namespace tw {
 
 // How values cross to or from a framework. Python names one by giving numpy.ndarray, a subclass of
-// View, a DLPack exchange API capsule, or a tuple of functions that a DLPack capsule passes through.
+// View, a DLPack exchange API capsule, or a tuple of steps between a value and a DLPack capsule,
+// each a function or an attribute's name.
 struct Route {
   enum { kNdarray, kView, kExchange, kCapsule } kind;
   nb::object given;
@@ -21,9 +22,12 @@ struct Exporter {
   Route route;
   uint64_t dtypes = 0;  // a bit for each DType::index
   uint32_t refuses;
-  nb::object keeper;  // value -> the object that owns its memory; None: the value itself
+  nb::object keeper;   // value -> the object that owns its memory; None: the value itself
+  // None, or a Python class and its instances' attributes. An instance is made without running
+  // __init__: the first attribute holds what the route gave, and the others None.
+  nb::object wrapper;
 
-  Exporter(nb::handle route, nb::iterable dtypes, uint32_t refuses, nb::handle keeper);
+  Exporter(nb::handle route, nb::iterable dtypes, uint32_t refuses, nb::handle keeper, nb::handle wrapper);
 };
 
 struct Importer {
@@ -34,7 +38,7 @@ struct Importer {
   nb::tuple complex_vetoes;       // asked of complex values only
   nb::object is_tracked;          // value -> true if even its own framework gets a fresh alias
   nb::object backing;             // the attribute that may name an array whose memory it borrows
-  nb::object bounds;              // keeper -> address and keeper -> size, to check the view against
+  nb::object bounds;              // keeper -> size and keeper -> address, to check the view against
 
   Importer(nb::handle route, nb::handle home, nb::dict dtypes, nb::tuple vetoes, nb::tuple complex_vetoes,
            nb::handle is_tracked, nb::handle backing, nb::handle bounds);

@@ -33,9 +33,29 @@ struct Axis {
   int64_t stride;  // bytes
 };
 
+// The axes of a tensor. Common ranks lie inline: a malloc would be a tenth of a hand-off.
+class Axes {
+ public:
+  Axes() {}  // not defaulted, which would clear the inline axes
+  // Sets the rank, and leaves the axes to be filled.
+  void reset(size_t rank) {
+    rank_ = rank;
+    if (rank > kInline) many_.resize(rank);
+  }
+  size_t size() const { return rank_; }
+  Axis& operator[](size_t i) { return rank_ > kInline ? many_[i] : few_[i]; }
+  const Axis& operator[](size_t i) const { return rank_ > kInline ? many_[i] : few_[i]; }
+
+ private:
+  static constexpr size_t kInline = 5;
+  size_t rank_ = 0;
+  Axis few_[kInline];
+  std::vector<Axis> many_;
+};
+
 struct Layout {
   const DType* dtype = nullptr;
-  std::vector<Axis> axes;
+  Axes axes;
   uint32_t traits = 0;
 
   // Set by measure().

@@ -23,7 +23,8 @@ Layout make_layout(const Lengths& shape, nb::handle dtype, const Strides& stride
   Layout layout;
   layout.dtype = &dtype_of(dtype);
   layout.traits = encoding;
-  for (size_t i = 0; i < shape.size(); ++i) layout.axes.push_back({shape[i], stride ? (*stride)[i] : 0});
+  layout.axes.reset(shape.size());
+  for (size_t i = 0; i < shape.size(); ++i) layout.axes[i] = {shape[i], stride ? (*stride)[i] : 0};
   return layout;
 }
 
@@ -31,37 +32,14 @@ nb::object stride_of(const Layout& layout) {
   return layout.bit_dense() ? nb::none() : axes_tuple(layout, &Axis::stride);
 }
 
-// The tensorway.Device, which core/device.py defines.
-nb::object device_object(DLDevice device) {
-  static PyObject* make = nb::object(nb::module_::import_("tensorway.core.device").attr("from_dlpack")).release().ptr();
-  return nb::handle(make)(static_cast<int>(device.device_type), device.device_id);
-}
-
-template <typename T, typename Fill>
-int export_buffer(PyObject* self, Py_buffer* buffer, Fill fill) {
-  buffer->obj = nullptr;
-  try {
-    if (!nb::inst_ready(self)) fail("ExchangeError", "the object was never initialized");
-    const T& value = *nb::inst_ptr<T>(self);
-    if (!on_host(value.device)) fail("ExchangeError", "device memory has no host buffer; move it to the CPU first");
-    if (fill(value) == 0) return 0;
-    nb::python_error cause;
-    fail("ExchangeError", std::string("cannot give this buffer: ") + nb::str(cause.value()).c_str());
-  } catch (nb::python_error& error) {
-    error.restore();
+int view_buffer(PyObject* self, Py_buffer* buffer, int flags) {
+  if (!nb::inst_ready(self)) {
+    buffer->obj = nullptr;
+    PyErr_SetString(PyExc_BufferError, "the tensor was never initialized");
     return -1;
   }
-}
-
-int storage_buffer(PyObject* self, Py_buffer* buffer, int flags) {
-  return export_buffer<Storage>(self, buffer, [=](const Storage& storage) {
-    return PyBuffer_FillInfo(buffer, self, reinterpret_cast<void*>(storage.address), storage.size, storage.readonly,
-                             flags);
-  });
-}
-
-int view_buffer(PyObject* self, Py_buffer* buffer, int flags) {
-  return export_buffer<View>(self, buffer, [=](const View& view) {
+  const View& view = *nb::inst_ptr<View>(self);
+  return export_buffer(view.device, buffer, [&] {
     // ml_dtypes 0.7 would pass some of its types off as others.
     if (view.dtype->sub_byte() || view.dtype->code == kDLBfloat || view.dtype->code > kDLBool)
       fail("ExchangeError", std::string("the buffer protocol has no format for ") +
@@ -71,7 +49,6 @@ int view_buffer(PyObject* self, Py_buffer* buffer, int flags) {
   });
 }
 
-PyType_Slot storage_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(storage_buffer)}, {0, nullptr}};
 PyType_Slot view_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(view_buffer)}, {0, nullptr}};
 
 void bind_types(nb::module_& module) {
@@ -90,22 +67,6 @@ void bind_types(nb::module_& module) {
                              {"PAIRED", kPaired},
                              {"PRODUCER_COPY", kProducerCopy}})
     traits.attr(name) = static_cast<uint32_t>(trait);
-
-  Storage::type =
-      nb::class_<Storage>(module, "Storage", "The memory under a Tensor. On the host it is a buffer of bytes.",
-                          nb::type_slots(storage_slots), nb::is_final())
-          .def_ro("address", &Storage::address)
-          .def_ro("size", &Storage::size, "Its length in bytes.")
-          .def_ro("readonly", &Storage::readonly)
-          .def_prop_ro("device", [](const Storage& self) { return device_object(self.device); })
-          .def("__repr__",
-               [](const Storage& self) {
-                 return nb::str("Storage({} bytes at {:#x} on {})")
-                     .format(self.size, self.address, device_object(self.device));
-               })
-          .release();
-  Storage::mark = PyUnicode_InternFromString("_tensorway_storage");
-  module.attr("MARK") = Storage::mark;
 
   View::type = nb::class_<View>(module, "View", nb::type_slots(view_slots))
                    .def(nb::init<const View&>())
@@ -146,6 +107,7 @@ View review(const View& base, const Lengths& shape, nb::handle dtype, const Stri
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // views may rightly be alive at exit
   import_numpy();
+  bind_storage(module);
   bind_types(module);
   bind_fast_path(module);
 

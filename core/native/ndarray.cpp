@@ -43,7 +43,7 @@ View from_ndarray(nb::handle object) {
   if (!view.dtype) fail("UnsupportedError", "the array's dtype is not a tensor dtype");
   if (view.dtype->sub_byte()) view.traits |= kUnpacked;
   if (PyArray_ISBYTESWAPPED(array) && view.dtype->bits > 8) view.traits |= kByteSwapped;
-  view.axes.resize(PyArray_NDIM(array));
+  view.axes.reset(PyArray_NDIM(array));
   for (int i = 0; i < PyArray_NDIM(array); ++i) view.axes[i] = {PyArray_DIM(array, i), PyArray_STRIDE(array, i)};
   view.address = reinterpret_cast<uintptr_t>(PyArray_DATA(array));
   view.readonly = !PyArray_ISWRITEABLE(array);

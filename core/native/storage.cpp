@@ -17,6 +17,10 @@ thread_local std::vector<Claim>* waiting = nullptr;
 
 Claim::~Claim() {
   if (!owner && !release) return;
+  if (!release && Py_REFCNT(owner) > 1) {  // nothing is freed, so nothing can recurse
+    Py_DECREF(owner);
+    return;
+  }
   if (depth == kMaxDepth) {
     waiting->push_back(std::move(*this));
     return;
@@ -37,6 +41,17 @@ Claim::~Claim() {
   --depth;
 }
 
+nb::object make_storage(uintptr_t address, int64_t size, DLDevice device, bool readonly, Claim&& claim) {
+  nb::object object = own(_PyObject_New(reinterpret_cast<PyTypeObject*>(Storage::type.ptr())));
+  Storage& storage = storage_of(object);
+  storage.address = address;
+  storage.size = size;
+  storage.device = device;
+  storage.readonly = readonly;
+  new (&storage.claim) Claim(std::move(claim));
+  return object;
+}
+
 nb::object allocate_storage(int64_t size, bool zeroed) {
   // calloc, unlike the aligned allocators, gets large zeroed blocks without touching them.
   const size_t padded = static_cast<size_t>(size) + kAlignment;
@@ -44,7 +59,7 @@ nb::object allocate_storage(int64_t size, bool zeroed) {
   if (!block) fail("OutOfMemoryError", "cannot allocate " + std::to_string(size) + " bytes on the host");
   const uintptr_t address = (reinterpret_cast<uintptr_t>(block) + kAlignment - 1) & ~(kAlignment - 1);
   reinterpret_cast<char*>(address)[std::max<int64_t>(size - 1, 0)] = 0;
-  return box(Storage::type, Storage{address, size, {kDLCPU, 0}, false, Claim({}, std::free, block)});
+  return make_storage(address, size, {kDLCPU, 0}, false, Claim({}, std::free, block));
 }
 
 void release_from_anywhere(PyObject* object) {
@@ -53,6 +68,56 @@ void release_from_anywhere(PyObject* object) {
     PyGILState_STATE state = PyGILState_Ensure();
     Py_DECREF(object);
     PyGILState_Release(state);
+  });
+}
+
+nb::object device_object(DLDevice device) {
+  static PyObject* make = nullptr;  // not a guarded initializer, which would deadlock with the GIL
+  if (!make) make = nb::object(nb::module_::import_("tensorway.core.device").attr("from_dlpack")).release().ptr();
+  return nb::handle(make)(static_cast<int>(device.device_type), device.device_id);
+}
+
+void bind_storage(nb::module_& module) {
+  void (*dealloc)(PyObject*) = [](PyObject* self) {
+    PyTypeObject* type = Py_TYPE(self);
+    storage_of(self).claim.~Claim();
+    PyObject_Free(self);
+    Py_DECREF(type);
+  };
+  int (*get_buffer)(PyObject*, Py_buffer*, int) = [](PyObject* self, Py_buffer* buffer, int flags) {
+    const Storage& storage = storage_of(self);
+    return export_buffer(storage.device, buffer, [&] {
+      return PyBuffer_FillInfo(buffer, self, reinterpret_cast<void*>(storage.address), storage.size,
+                               storage.readonly, flags);
+    });
+  };
+  PyType_Slot slots[] = {
+      {Py_tp_doc, const_cast<char*>("The memory under a Tensor. On the host it is a buffer of `size` bytes.")},
+      {Py_tp_dealloc, reinterpret_cast<void*>(dealloc)},
+      {Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)},
+      {0, nullptr}};
+  PyType_Spec spec{"tensorway.Storage", sizeof(Storage), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                   slots};
+  Storage::type = own(PyType_FromSpec(&spec)).release();
+  Storage::mark = PyUnicode_InternFromString("_tensorway_storage");
+  module.attr("Storage") = Storage::type;
+  module.attr("MARK") = Storage::mark;
+
+  const auto method = [](auto read) {
+    return nb::cpp_function(
+        [read](nb::handle self) {
+          if (!self.type().is(Storage::type)) throw nb::type_error("expected a Storage");
+          return read(storage_of(self));
+        },
+        nb::is_method());
+  };
+  nb::handle property = reinterpret_cast<PyObject*>(&PyProperty_Type);
+  Storage::type.attr("address") = property(method([](const Storage& self) { return self.address; }));
+  Storage::type.attr("size") = property(method([](const Storage& self) { return self.size; }));
+  Storage::type.attr("readonly") = property(method([](const Storage& self) { return self.readonly; }));
+  Storage::type.attr("device") = property(method([](const Storage& self) { return device_object(self.device); }));
+  Storage::type.attr("__repr__") = method([](const Storage& self) {
+    return nb::str("Storage({} bytes at {:#x} on {})").format(self.size, self.address, device_object(self.device));
   });
 }
 

@@ -23,7 +23,9 @@ struct Claim {
   ~Claim();
 };
 
+// A plain CPython type: one is made for each hand-off, and nanobind's bookkeeping would double its cost.
 struct Storage {
+  PyObject_HEAD
   uintptr_t address;
   int64_t size;
   DLDevice device;
@@ -36,11 +38,32 @@ struct Storage {
   static inline nb::handle mark;
 };
 
-inline Storage& storage_of(nb::handle object) { return *nb::inst_ptr<Storage>(object); }
+inline Storage& storage_of(nb::handle object) { return *reinterpret_cast<Storage*>(object.ptr()); }
+
+void bind_storage(nb::module_& module);
+nb::object make_storage(uintptr_t address, int64_t size, DLDevice device, bool readonly, Claim&& claim);
+
+// The tensorway.Device, which core/device.py defines.
+nb::object device_object(DLDevice device);
 
 inline bool on_host(DLDevice device) {
   return device.device_type == kDLCPU || device.device_type == kDLCUDAHost ||
          device.device_type == kDLROCMHost;
+}
+
+// The body of a bf_getbuffer slot: `fill` returns as PyObject_GetBuffer does, or throws.
+template <typename Fill>
+int export_buffer(DLDevice device, Py_buffer* buffer, Fill fill) {
+  buffer->obj = nullptr;
+  try {
+    if (!on_host(device)) fail("ExchangeError", "device memory has no host buffer; move it to the CPU first");
+    if (fill() == 0) return 0;
+    nb::python_error cause;
+    fail("ExchangeError", std::string("cannot give this buffer: ") + nb::str(cause.value()).c_str());
+  } catch (nb::python_error& error) {
+    error.restore();
+    return -1;
+  }
 }
 
 constexpr size_t kAlignment = 64;

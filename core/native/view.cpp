@@ -20,7 +20,7 @@ void View::settle(bool strided) {
 }
 
 bool View::reuse(nb::handle known) {
-  if (!known || !known.type().is(Storage::type) || !nb::inst_ready(known)) return false;
+  if (!known || !known.type().is(Storage::type)) return false;
   const Storage& span = storage_of(known);
   // The memory may have moved since it was marked, as after PyTorch's share_memory_().
   if (!inside(span.address, span.size)) return false;
@@ -30,11 +30,11 @@ bool View::reuse(nb::handle known) {
   return true;
 }
 
-void View::hold(Claim claim) {
-  storage = box(Storage::type, Storage{address + low, high - low, device, readonly, std::move(claim)});
+void View::hold(Claim&& claim) {
+  storage = make_storage(address + low, high - low, device, readonly, std::move(claim));
 }
 
-void View::attach(nb::handle keeper, Claim claim) {
+void View::attach(nb::handle keeper, Claim&& claim) {
   if (!reuse(nb::getattr(keeper, Storage::mark, nb::none()))) hold(std::move(claim));
 }
 

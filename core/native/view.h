@@ -21,10 +21,10 @@ struct View : Layout {
   bool reuse(nb::handle known);
 
   // Puts a settled view on a new Storage that spans its elements.
-  void hold(Claim claim);
+  void hold(Claim&& claim);
 
   // Either of the two: `keeper` is the framework's object that owns the memory, and may bear a mark.
-  void attach(nb::handle keeper, Claim claim);
+  void attach(nb::handle keeper, Claim&& claim);
 
   bool inside(uintptr_t start, int64_t bytes) const {
     return size == 0 || (address + low >= start && address + high <= start + bytes);
