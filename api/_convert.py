@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tensorway.core import _native, containers, dtypes, handoff, registry, sources
+from tensorway.core import _native, containers, dtypes, handoff, pickling, registry, sources
 from tensorway.core.backend import Backend, BaseBackend
 from tensorway.core.device import Device, DeviceLike
 from tensorway.core.dtypes import DTypeLike
@@ -100,6 +100,7 @@ def convert(
     )
 
 
+@pickling.record
 @dataclass(frozen=True, slots=True)
 class Explanation:
     """What `convert` would do."""

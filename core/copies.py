@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from tensorway.core import pickling
 from tensorway.core.errors import CopyRequiredError
 from tensorway.core.reasons import Reason, size_in_words
 
 
+@pickling.record
 @dataclass(frozen=True, slots=True)
 class Copy:
     """One copy that `trace_copies` saw, and the line that caused it."""

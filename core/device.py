@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from tensorway.core import _native
+from tensorway.core import _native, pickling
 from tensorway.core.errors import DeviceError
 
 DeviceLike: TypeAlias = object
@@ -37,6 +37,7 @@ _CODES = {
 _KINDS = {code: kind for kind, code in _CODES.items()}
 
 
+@pickling.restorer("Device")
 @dataclass(frozen=True, init=False, eq=False, repr=False, slots=True)
 class Device:
     """A device: `Device("cpu")`, `Device("cuda:1")` or `Device("cuda", 1)`. The index defaults to 0."""
@@ -72,8 +73,8 @@ class Device:
     def __hash__(self) -> int:
         return hash(str(self))
 
-    def __reduce__(self) -> tuple[type[Device], tuple[str]]:
-        return Device, (str(self),)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduce("Device", device=str(self))
 
 
 CPU = Device("cpu")

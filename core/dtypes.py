@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
-from tensorway.core import _native, registry
+from tensorway.core import _native, pickling, registry
 from tensorway.core.errors import UnsupportedError
 
 DTypeLike: TypeAlias = object
@@ -38,8 +37,8 @@ class DType:
 
     __hash__ = object.__hash__
 
-    def __reduce__(self) -> tuple[Callable[[str], DType], tuple[str]]:
-        return dtype, (self.name,)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduce("DType", value=self.name)
 
 
 ALL: list[DType] = []
@@ -104,6 +103,7 @@ def _find(value: object) -> DType | None:
     return registry.framework_dtype(value)
 
 
+@pickling.restorer("DType")
 def dtype(value: DTypeLike) -> DType:
     """The DType for a name, a NumPy, ml_dtypes or framework dtype, or an ONNX enum number."""
     found = value if isinstance(value, DType) else _find(value)

@@ -4,6 +4,7 @@ Stored pickles name `tensorway.core.pickling.restore`, so that function must nev
 what a kind stores, raise VERSION and migrate the older fields in `restore`.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -25,8 +26,20 @@ def restorer(kind: str) -> Callable[[_Restorer], _Restorer]:
     return register
 
 
-def reduce(kind: str, **fields: object) -> tuple[Any, ...]:
+def reduce(kind: str, /, **fields: object) -> tuple[Any, ...]:
     return restore, (VERSION, kind, fields)
+
+
+def record(cls: _Restorer) -> _Restorer:
+    """Pickles a dataclass by its fields' names, so that a later release can add fields with defaults."""
+
+    def by_name(self: Any) -> tuple[Any, ...]:
+        return reduce(
+            cls.__name__, **{each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        )
+
+    setattr(cls, "__reduce__", by_name)  # noqa: B010
+    return restorer(cls.__name__)(cls)
 
 
 def restore(version: int, kind: str, fields: dict[str, object]) -> object:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
-from tensorway.core import _native
+from tensorway.core import _native, pickling
 from tensorway.core._native import Trait, View
 
 
+@pickling.restorer("Reason")
 class Reason(str):
     """One cause of a copy. The text is for people; `kind` is a short name that programs can rely on."""
 
@@ -21,6 +22,9 @@ class Reason(str):
         reason.kind = kind
         reason.asked = asked
         return reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduce("Reason", text=str(self), kind=self.kind, asked=self.asked)
 
 
 def _first_axis(view: View, offends: Callable[[int], bool]) -> tuple[int, int]:

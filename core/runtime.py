@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import ml_dtypes
 
-from tensorway.core import _native, dtypes, handoff, sources
+from tensorway.core import _native, dtypes, handoff, pickling, sources
 from tensorway.core._native import View
 from tensorway.core.backend import BaseBackend
 from tensorway.core.device import Device
@@ -18,6 +18,7 @@ from tensorway.core.errors import InputError
 from tensorway.core.handoff import Borrowed
 
 
+@pickling.record
 @dataclass(frozen=True, slots=True)
 class ValueInfo:
     """What a model declares about one input or output."""
@@ -89,7 +90,7 @@ def typed_source(value: object, dtype: DType, cast: bool) -> Borrowed:
     if numbers.size == 0 or given is dtypes.bool or (dtype in dtypes.FLOATS and given not in dtypes.COMPLEX):
         return source
     if given in dtypes.INTEGERS and (dtype in dtypes.INTEGERS or dtype is dtypes.bool):
-        limits = None if dtype is dtypes.bool else ml_dtypes.iinfo(dtype.numpy)
+        limits = None if dtype is dtypes.bool else ml_dtypes.iinfo(dtype.numpy)  # type: ignore[no-untyped-call]
         low, high = (0, 1) if limits is None else (limits.min, limits.max)
         if low <= int(numbers.min()) and int(numbers.max()) <= high:
             return source

@@ -1,0 +1,62 @@
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensorway as tw
+
+from support.frameworks import DTYPES, assert_same, sample
+
+
+@pytest.mark.parametrize("protocol", range(2, 6))
+@pytest.mark.parametrize("name", DTYPES)
+@pytest.mark.parametrize("shape", [(3, 5), (), (0, 2)])
+def test_a_tensor_comes_back_whole_on_memory_of_its_own(protocol, name, shape):
+    values = sample(name, shape).T
+    back = pickle.loads(pickle.dumps(tw.as_tensor(values), protocol))
+    assert_same(back.numpy(), values)
+    assert not back.readonly
+
+
+def test_a_view_carries_only_its_own_elements():
+    big = np.zeros((1000, 1000))
+    assert len(pickle.dumps(tw.as_tensor(big[:2, :2]))) < 300
+    assert len(pickle.dumps(tw.as_tensor(big[5, :2]))) < 300
+
+
+def test_protocol_5_carries_the_data_out_of_band():
+    values, buffers = np.arange(1000), []
+    data = pickle.dumps(tw.as_tensor(values), 5, buffer_callback=buffers.append)
+    assert len(data) < 300
+    assert_same(pickle.loads(data, buffers=buffers).numpy(), values)
+    with pytest.raises(tw.ExchangeError, match="damaged"):
+        pickle.loads(data, buffers=[bytes(8)])
+
+
+def test_what_format_1_stored_still_opens():
+    stored = pickle.loads((Path(__file__).parent / "stored/format-1.pickle").read_bytes())
+    assert (stored["tensor"].dtype, stored["tensor"].tolist()) == (tw.bfloat16, [[1, 2, 3], [4, 5, 6]])
+    assert (stored["packed"].dtype, stored["packed"].tolist()) == (tw.int4, [-8, 7, 1])
+    assert stored["info"] == tw.TensorInfo.create_nd((2, 3), "float32", (16, 4))
+    assert (stored["dtype"], stored["device"]) == (tw.float8_e4m3fn, tw.Device("cuda:1"))
+    assert stored["outputs"].items() == [("b", 1), ("a", 2)]
+    assert (stored["value"].name, stored["value"].dtype, stored["value"].shape) == ("x", tw.int64, ("n", 3))
+
+
+def test_a_newer_format_is_refused():
+    function, (version, *rest) = tw.zeros(1).info.__reduce__()
+    with pytest.raises(tw.UnsupportedError, match="newer tensorway"):
+        function(version + 1, *rest)
+
+
+def test_reports_and_errors_cross_processes():
+    explanation = pickle.loads(pickle.dumps(tw.explain(np.ones(3)[::-1], "torch")))
+    assert (explanation.reasons[0].kind, explanation.nbytes) == ("negative_stride", 24)
+    for error in (
+        tw.ModelNotFoundError("gone"),
+        tw.NoSuchOutputError("gone"),
+        tw.MissingFrameworkError("gone"),
+    ):
+        back = pickle.loads(pickle.dumps(error))
+        assert (type(back), str(back)) == (type(error), "gone")
