@@ -12,7 +12,7 @@ from tensorway.core.shapes import ENCODINGS
 
 Array = np.ndarray[Any, Any]
 
-_SCALARS = (np.longlong, np.ulonglong, *(each.numpy.type for each in dtypes.ALL))
+_SCALARS: tuple[type, ...] = (np.longlong, np.ulonglong, *(each.numpy.type for each in dtypes.ALL))
 
 
 class NumpyBackend(BaseBackend[Array]):

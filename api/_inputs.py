@@ -130,7 +130,9 @@ class Signature:
     def misfit(self, info: ValueInfo, shape: Shape, symbols: Symbols) -> str | None:
         """What is wrong with this shape, if anything. Symbols seen for the first time are added."""
         declared = info.shape
-        if not declared:  # ONNX Runtime reports a scalar and an unknown rank alike, and runs any shape for both
+        if (
+            not declared
+        ):  # ONNX Runtime reports a scalar and an unknown rank alike, and runs any shape for both
             return None
         if len(shape) != len(declared):
             return f"has rank {len(shape)} (shape {shape}), but the model needs rank {len(declared)}: {info}"

@@ -10,7 +10,9 @@ import tensorway as tw
 
 def session_for(operator, inputs):
     declared = [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", 4]) for name in [*inputs, "out"]]
-    graph = helper.make_graph([helper.make_node(operator, inputs, ["out"])], "one", declared[:-1], declared[-1:])
+    graph = helper.make_graph(
+        [helper.make_node(operator, inputs, ["out"])], "one", declared[:-1], declared[-1:]
+    )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1

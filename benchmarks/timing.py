@@ -22,7 +22,9 @@ def nanoseconds(statements, names):
     for statement, timer in timers.items():
         timer.timeit(3)
         calls[statement] = max(1, int(ROUND_SECONDS / (timer.timeit(20) / 20)))
-    rounds = [{s: timer.timeit(calls[s]) / calls[s] * 1e9 for s, timer in timers.items()} for _ in range(ROUNDS)]
+    rounds = [
+        {s: timer.timeit(calls[s]) / calls[s] * 1e9 for s, timer in timers.items()} for _ in range(ROUNDS)
+    ]
     first = statements[0]
     best = min(times[first] for times in rounds)
     return {s: best * median(times[s] / times[first] for times in rounds) for s in statements}

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar, runtime_checkable
 
 from tensorway.core import _native, dtypes, handoff, registry
-from tensorway.core._native import Exporter, Importer, Trait, View
+from tensorway.core._native import Exporter, Importer, View
 from tensorway.core.device import CPU, Device, DeviceLike
 from tensorway.core.dtypes import DType, DTypeLike
 from tensorway.core.errors import ArgumentError, DeviceError, UnsupportedError, type_name

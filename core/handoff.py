@@ -120,7 +120,8 @@ def plan(
     if dtype is not view.dtype:
         if view.dtype in dtypes.COMPLEX and dtype not in dtypes.COMPLEX and dtype is not dtypes.bool:
             raise UnsupportedError(
-                f"cannot cast {view.dtype} to {dtype}: the imaginary part would be lost. Take the real part first."
+                f"cannot cast {view.dtype} to {dtype}: the imaginary part would be lost. "
+                "Take the real part first."
             )
         work.append(Reason(f"the dtype changes from {view.dtype} to {dtype}", "dtype", asked=True))
     if layout is not None:

@@ -57,7 +57,7 @@ class Outputs:
         return list(zip(self._positions, self._values, strict=True))
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        return self._values[self._positions[name]] if name in self else default
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._positions]

@@ -118,7 +118,7 @@ def from_python(value: Any) -> np.ndarray[Any, Any]:
 
 def _leaf_types(value: object) -> set[type]:
     kinds: set[type] = set()
-    level = [[value]]
+    level: list[Any] = [[value]]
     for _ in range(66):
         found = {kind for row in level for kind in set(map(type, row))}
         nested = tuple(kind for kind in found if issubclass(kind, list | tuple))

@@ -31,7 +31,8 @@ class Tensor(View):
     def __init__(self, info: TensorInfo) -> None:
         if not isinstance(info, TensorInfo):
             raise ArgumentError(
-                f"Tensor() takes a TensorInfo, not a {type_name(info)}. To share a value, use tensorway.as_tensor."
+                f"Tensor() takes a TensorInfo, not a {type_name(info)}. "
+                "To share a value, use tensorway.as_tensor."
             )
         super().__init__(_native.allocate(info.shape, info.dtype, info.stride))
 
@@ -119,7 +120,7 @@ class Tensor(View):
         gather = Reason("a view is pickled as its own elements", "copy", asked=True)
         dense = self if self.info.is_contiguous else handoff.hand_off(self, TENSORS, copy=gather)
         raw = _native.to_ndarray(_native.review(dense, [dense.nbytes], dtypes.uint8))
-        data = pickle.PickleBuffer(raw) if int(protocol) >= 5 else raw.tobytes()
+        data = pickle.PickleBuffer(raw.data) if int(protocol) >= 5 else raw.tobytes()
         return pickling.reduce("Tensor", shape=self.shape, dtype=self.dtype.name, data=data)
 
     def __repr__(self) -> str:

@@ -92,14 +92,15 @@ def _read(source: object) -> tuple[str | bytes, str]:
         return bytes(source), f"these {len(source)} bytes"
     if type(source).__name__ != "ModelProto":
         raise UnsupportedError(
-            f"ONNX Runtime runs an ONNX path, bytes, ModelProto or InferenceSession, not a {type_name(source)}. "
-            "Export it to ONNX first."
+            f"ONNX Runtime runs an ONNX path, bytes, ModelProto or InferenceSession, "
+            f"not a {type_name(source)}. Export it to ONNX first."
         )
     try:
         return source.SerializeToString(), "the ModelProto"  # type: ignore[attr-defined]
     except Exception as error:
         raise ModelError(
-            f"cannot serialize the ModelProto ({error}). Save one above 2 GB with external data, and pass its path."
+            f"cannot serialize the ModelProto ({error}). "
+            "Save one above 2 GB with external data, and pass its path."
         ) from error
 
 

@@ -124,7 +124,7 @@ class SessionRunner(Runner):
         else:
             positions = {name: position for position, name in enumerate(names)}
         exotic = self._exotic and not self._exotic.isdisjoint(names)
-        if (into or exotic) and self._can_bind(feeds, names):
+        if (into or exotic) and self._can_bind(feeds):
             values = self._run_bound(feeds, names, into or {})
         elif exotic:
             values = self._run_unbound(feeds, names)
@@ -138,11 +138,9 @@ class SessionRunner(Runner):
                 )
         return positions, values
 
-    def _can_bind(self, feeds: dict[str, Any], names: Sequence[str]) -> bool:
-        """Python can bind only tensors of numbers, and read back only tensors."""
-        return all(
-            self._inputs[name].dtype or isinstance(value, OrtValue) for name, value in feeds.items()
-        ) and all(self._outputs[name].shape is not None for name in names)
+    def _can_bind(self, feeds: dict[str, Any]) -> bool:
+        """Python has no way to bind strings, sequences or maps."""
+        return all(self._inputs[name].dtype or isinstance(value, OrtValue) for name, value in feeds.items())
 
     def _run_bound(self, feeds: dict[str, Any], names: Sequence[str], into: Mapping[str, View]) -> list[Any]:
         # A fresh binding for each call: a reused one overwrites the results of the call before.
@@ -163,22 +161,29 @@ class SessionRunner(Runner):
                 binding.bind_output(name)
         self._session.run_with_iobinding(binding)
         results = binding.get_outputs_as_ortvaluevector()
-        values = []
-        for position, name in enumerate(names):
-            value = OrtValue(detached(results[position]))
-            values.append(
-                None if not value.has_value() else value if self._outputs[name].dtype else value.numpy()
-            )
-        return values
+        return [self._result(name, OrtValue(detached(results[at]))) for at, name in enumerate(names)]
+
+    def _result(self, name: str, value: Any) -> Any:
+        if not value.has_value():
+            return None
+        if self._outputs[name].dtype:
+            return value
+        if value.is_tensor():  # of strings, which copy_outputs_to_cpu corrupts in 1.32
+            return value.numpy()
+        if value.is_sparse_tensor():
+            return value.as_sparse_tensor()
+        # Only a binding turns a sequence or a map into the Python value that `run` would give.
+        reader = self._session.io_binding()
+        reader.bind_ortvalue_output(name, value)
+        return reader.copy_outputs_to_cpu()[0]
 
     def _run_unbound(self, feeds: dict[str, Any], names: Sequence[str]) -> list[Any]:
         exotic = {name: self._outputs[name].dtype for name in names if name in self._exotic}
         for name, dtype in exotic.items():
             if dtype is not dtypes.float8_e4m3fn:
                 raise UnsupportedError(
-                    f"ONNX Runtime cannot return the {dtype} output {name!r} from a call that also takes strings, "
-                    "sequences or maps, or returns sequences or maps. Ask for it alone with outputs=, or cast it "
-                    "in the model."
+                    f"ONNX Runtime cannot return the {dtype} output {name!r} from a call that takes strings, "
+                    "sequences or maps. Cast it in the model, or leave it out with outputs=."
                 )
         values = self._session.run(names, feeds)
         return [

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 import torch
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from tensorway.core import _native, device, dtypes, sources
 from tensorway.core._native import Exporter, Importer, Trait, View
@@ -49,9 +49,9 @@ class TorchBackend(BaseBackend[torch.Tensor]):
     dtypes = frozenset(_TO_TORCH)
     # PyTorch 2.13 aborts the process on a negative stride, and ignores DLPack's read-only flag.
     refuses = ENCODINGS | Trait.NEGATIVE_STRIDE | Trait.FRACTIONAL_STRIDE | Trait.UNALIGNED | Trait.READ_ONLY
-    # The storage is held, not the tensor: `x.data = y`, as in module.half(), frees what x's capsule points at.
+    # The storage is held, not the tensor: `x.data = y`, as in module.half(), frees what x pointed at.
     exporter: Exporter = Exporter(
-        _EXCHANGE_API if _HAS_EXCHANGE_API else (torch.from_dlpack,),
+        _EXCHANGE_API if _HAS_EXCHANGE_API else (from_dlpack,),
         _DLPACK_DTYPES,
         refuses,
         keeper=torch.Tensor.untyped_storage,
@@ -125,7 +125,7 @@ class TorchBackend(BaseBackend[torch.Tensor]):
         if view.device == CPU:
             tensor: torch.Tensor = self.exporter.adopt(view)
         else:
-            tensor = torch.from_dlpack(TENSORS.adopt(view))  # passes PyTorch's current stream
+            tensor = from_dlpack(TENSORS.adopt(view))  # passes PyTorch's current stream
         return tensor if view.dtype is dtype else tensor.view(_TO_TORCH[dtype])
 
     def devices(self) -> Sequence[Device]:

@@ -1,0 +1,182 @@
+import collections
+import dataclasses
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tensorway as tw
+
+from support.frameworks import TYPES, assert_same, make, read
+
+A = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Scale(nn.Module):
+    def forward(self, x, factor: float = 2.0):
+        return x * factor
+
+
+@pytest.mark.parametrize("framework", TYPES)
+def test_a_module_answers_in_the_callers_framework_without_a_copy(framework):
+    layer = nn.Linear(3, 4)
+    with tw.no_copies(), tw.trace_copies() as trace:
+        (y,) = tw.Model(layer)(make(framework, A))
+    assert isinstance(y, TYPES[framework])
+    assert_same(read(y), read(layer(torch.from_numpy(A))))
+    assert not trace
+
+
+def test_inputs_follow_the_signature_of_forward():
+    with warnings.catch_warnings(action="ignore"):
+        scripted = torch.jit.script(Scale())
+    for module in (Scale(), scripted):
+        model = tw.Model(module)
+        assert [(each.name, each.optional) for each in model.inputs] == [("x", False), ("factor", True)]
+        assert_same(model(A).output, 2 * A)
+        assert_same(model({"factor": 3.0, "x": A[::-1]})[0], 3 * A[::-1])
+        for args, kwargs, words in [
+            ((), {}, "missing input 'x'"),
+            ((A,), {"y": 1}, "no input 'y'"),
+            ((A, 1, 2), {}, "3 inputs"),
+        ]:
+            with pytest.raises(tw.InputError, match=words):
+                model(*args, **kwargs)
+
+
+def test_variadic_and_nested_inputs_arrive_as_tensors():
+    class Total(nn.Module):
+        def forward(self, first, *more, weight=1, **named):
+            return weight * torch.stack([*first["parts"], *more, *named.values()]).sum(0)
+
+    model = tw.Model(Total())
+    assert_same(model({"parts": [A, A]}).output, 2 * A)
+    assert_same(model({"parts": [A]}, A, A, weight=2, extra=make("ort", A)).output, 8 * A)
+
+
+@dataclasses.dataclass
+class Result:
+    low: object
+    high: object
+
+
+@pytest.mark.parametrize(
+    ("function", "names"),
+    [
+        (lambda x: (x + 1, x + 2), ["output_0", "output_1"]),
+        (lambda x: {"low": x + 1, "high": x + 2}, ["low", "high"]),
+        (lambda x: collections.namedtuple("R", "low high")(x + 1, x + 2), ["low", "high"]),
+        (lambda x: Result(x + 1, x + 2), ["low", "high"]),
+        (lambda x: torch.aminmax(torch.stack([x + 1, x + 2]), dim=0), ["min", "max"]),
+    ],
+)
+def test_outputs_are_named_after_what_forward_returns(function, names):
+    model = tw.Model(Apply(function))
+    assert list(model(A).keys()) == names
+    (high,) = model.run(A, [names[1]])
+    assert_same(high, A + 2)
+    with pytest.raises(tw.NoSuchOutputError, match="logits"):
+        model.run(A, ["logits"])
+
+
+def test_nested_outputs_are_converted_and_the_rest_left_alone():
+    out = tw.Model(Apply(lambda x: {"states": (x + 1, [x + 2]), "steps": 3, "loss": None}))(A)
+    assert_same(out.states[1][0], A + 2)
+    assert (out.steps, out.loss) == (3, None)
+
+
+def test_a_training_module_runs_in_evaluation_mode_and_is_left_training():
+    module = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(0.9), nn.Identity().eval())
+    np.testing.assert_allclose(tw.Model(module)(A).output, A, rtol=1e-4)
+    assert [part.training for part in module.modules()] == [True, True, True, False]
+    assert module[0].num_batches_tracked == 0
+
+
+def test_a_call_that_ends_does_not_switch_another_back_to_training():
+    both_inside, first_done = threading.Barrier(2), threading.Event()
+
+    def wait(x):
+        both_inside.wait(30)
+        if x[0, 0]:
+            first_done.wait(30)
+        return x
+
+    module = nn.Sequential(Apply(wait), nn.Dropout(1.0))
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(tw.Model(module), A + 1)
+        tw.Model(module)(A)
+        first_done.set()
+        assert_same(second.result().output, A + 1)
+    assert module[1].training
+
+
+@pytest.mark.parametrize("state", [torch.zeros(2, 3), torch.from_numpy(np.zeros_like(A))])
+@pytest.mark.parametrize("framework", TYPES)
+def test_a_later_call_never_overwrites_an_output(state, framework):
+    model = tw.Model(Apply(lambda x: state.copy_(x)[1:]), returns=framework)
+    with tw.trace_copies() as trace:
+        (first,) = model(A)
+    model(A + 100)
+    assert_same(read(first), A[1:])
+    assert [each.nbytes for each in trace] == [12]
+
+
+@pytest.mark.parametrize("framework", TYPES)
+def test_an_output_is_never_a_view_of_the_input(framework):
+    x = make(framework, A)
+    (y,) = tw.Model(nn.Flatten(0))(x)
+    tw.convert(x, "numpy")[...] = 0
+    assert_same(read(y), A.ravel())
+
+
+def test_outputs_that_are_views_of_a_fresh_result_are_not_copied():
+    with tw.trace_copies() as trace:
+        out = tw.Model(Apply(lambda x: (x + 1).unbind()))(A)
+    assert (out[1].tolist(), trace) == ([4, 5, 6], [])
+
+
+def test_a_module_cannot_write_to_a_read_only_input():
+    x = np.frombuffer((-A).tobytes(), np.float32)
+    assert not tw.Model(nn.ReLU(inplace=True))(x).output.any()
+    assert_same(x, -A.ravel())
+
+
+def test_cast_inputs_follows_the_weights_and_a_failure_shows_the_inputs():
+    layer = nn.Linear(3, 1)
+    assert tw.Model(layer, cast_inputs=True)(A.astype(np.float64)).output.dtype == np.float32
+    with pytest.raises(tw.ModelError, match=r"input: float64\[2, 3\]") as caught:
+        tw.Model(layer)(A.astype(np.float64))
+    assert isinstance(caught.value.__cause__, RuntimeError)
+    assert layer.training
+
+
+def test_into_is_filled_only_if_every_buffer_fits():
+    model = tw.Model(Apply(lambda x: {"low": x + 1, "high": x + 2}))
+    low = np.zeros_like(A)
+    with pytest.raises(
+        tw.InputError, match=r"into\['high'\] is float32\[3\], but the output is float32\[2, 3\]"
+    ):
+        model.run(A, into={"low": low, "high": torch.zeros(3)})
+    assert not low.any()
+    assert model.run(A, into={"low": low}).low is low
+    assert_same(low, A + 1)
+
+
+def test_a_device_that_the_module_is_not_on_is_an_error():
+    with pytest.raises(tw.DeviceError, match="cuda:63"):
+        tw.Model(nn.ReLU(), device="cuda:63")
+    with pytest.raises(tw.DeviceError, match="weights are on meta"):
+        tw.Model(nn.Linear(1, 1, device="meta"))
