@@ -1,0 +1,58 @@
+"""The docs' examples run and print what they say, and the examples folder works."""
+
+import doctest
+import re
+import runpy
+from pathlib import Path
+
+import onnx
+import pytest
+
+from support import models, run_python
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def page_id(page):
+    return page.name
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```py" in page.read_text("utf-8")], ids=page_id)
+def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(models.sum_and_product(), "model.onnx")
+    names = {}
+    for language, code in re.findall(r"```(python|pycon)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+            continue
+        session = doctest.DocTestParser().get_doctest(code, names, page.name, str(page), 0)
+        runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+        assert runner.run(session, clear_globs=False).failed == 0
+        names = session.globs
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
+def test_tables_are_current_and_links_lead_somewhere(page):
+    text = page.read_text("utf-8")
+    assert runpy.run_path(ROOT / "docs/tables.py")["regenerated"](text) == text, "run `make docs`"
+    for link in re.findall(r"\]\((?!http|#)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+
+
+def run_example(name):
+    return run_python(f"import runpy; runpy.run_path({str(ROOT / 'examples' / name)!r}, run_name='__main__')")
+
+
+def test_the_demo_bridges_a_model_without_a_copy():
+    assert "PyTorch in, PyTorch out, 0 copies" in run_example("demo.py")
+
+
+@pytest.mark.download
+def test_semantic_search_ranks_the_right_sentence_first():
+    lines = run_example("semantic_search.py").splitlines()
+    best = dict(zip(lines[::4], lines[1::4], strict=True))
+    assert "pasta" in best["What should I cook tonight?"]
+    assert "router" in best["My wifi is not working"]
+    assert "interest rates" in best["Why are loans getting more expensive?"]
