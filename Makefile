@@ -8,7 +8,7 @@ READY := $(VENV)/.installed
 setup: $(READY)
 
 # A strict editable install links each file, which mypy needs; so a new file needs a new install.
-$(READY): pyproject.toml setup.py constraints.txt $(wildcard core/native/*) api core adapters adapters/ort adapters/torch
+$(READY): pyproject.toml setup.py constraints.txt $(shell find core/native) $(shell find api core adapters -type d ! -name __pycache__)
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]' --config-settings editable_mode=strict
 	touch $@

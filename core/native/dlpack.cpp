@@ -80,8 +80,7 @@ View consume(nb::handle capsule, nb::handle keeper) {
   View view = describe(managed->dl_tensor, flags);
   PyCapsule_SetName(capsule.ptr(), kUsedName<Managed>);
   Claim claim(keeper, call_deleter<Managed>, managed);
-  if (managed->deleter == delete_export<Managed> &&
-      view.reuse(static_cast<PyObject*>(managed->manager_ctx)))
+  if (managed->deleter == delete_export<Managed> && view.reuse(static_cast<PyObject*>(managed->manager_ctx)))
     return view;
   if (keeper)
     view.attach(keeper, std::move(claim));
@@ -100,7 +99,8 @@ View describe(const DLTensor& tensor, uint64_t flags) {
   const bool paired = type.bits == 4 && type.lanes == 2 && tensor.ndim > 0;
   if (!view.dtype || (type.lanes != 1 && !paired))
     fail("UnsupportedError", "unknown DLPack dtype (code " + std::to_string(type.code) + ", " +
-                                 std::to_string(type.bits) + " bits, " + std::to_string(type.lanes) + " lanes)");
+                                 std::to_string(type.bits) + " bits, " + std::to_string(type.lanes) +
+                                 " lanes)");
   if (tensor.ndim < 0 || tensor.ndim > static_cast<int>(kMaxRank) || (tensor.ndim && !tensor.shape))
     fail("ExchangeError", "the DLPack tensor has rank " + std::to_string(tensor.ndim) +
                               "; it needs a shape and a rank from 0 to 64");

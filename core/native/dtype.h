@@ -15,6 +15,7 @@ struct DType {
   PyObject* numpy;   // the numpy.dtype
 
   bool sub_byte() const { return bits < 8; }
+  bool numpy_own() const { return bits >= 8 && code != kDLBfloat && code <= kDLBool; }  // without ml_dtypes
   int64_t itemsize() const { return (bits + 7) / 8; }
 };
 

@@ -2,6 +2,8 @@
 // Exporter. The fast path only ever shares or declines: copies and errors belong to the planner.
 #pragma once
 
+#include <optional>
+
 #include "view.h"
 
 namespace tw {
@@ -22,12 +24,13 @@ struct Exporter {
   Route route;
   uint64_t dtypes = 0;  // a bit for each DType::index
   uint32_t refuses;
-  nb::object keeper;   // value -> the object that owns its memory; None: the value itself
+  nb::object keeper;  // value -> the object that owns its memory; None: the value itself
   // None, or a Python class and its instances' attributes. An instance is made without running
   // __init__: the first attribute holds what the route gave, and the others None.
   nb::object wrapper;
 
   Exporter(nb::handle route, nb::iterable dtypes, uint32_t refuses, nb::handle keeper, nb::handle wrapper);
+  bool holds(const DType& dtype) const { return dtypes >> dtype.index & 1; }
 };
 
 struct Importer {
@@ -39,10 +42,20 @@ struct Importer {
   nb::object is_tracked;          // value -> true if even its own framework gets a fresh alias
   nb::object backing;             // the attribute that may name an array whose memory it borrows
   nb::object bounds;              // keeper -> size and keeper -> address, to check the view against
+  // keeper -> true if its memory may move, and two functions of the value that end that: a quick one
+  // for untracked values of NumPy's own dtypes, and one for any.
+  nb::object pin;
 
   Importer(nb::handle route, nb::handle home, nb::dict dtypes, nb::tuple vetoes, nb::tuple complex_vetoes,
-           nb::handle is_tracked, nb::handle backing, nb::handle bounds);
+           nb::handle is_tracked, nb::handle backing, nb::handle bounds, nb::handle pin);
 };
+
+// Each of these two gives nothing to decline.
+std::optional<View> try_import(nb::handle value);
+nb::object share_with(nb::handle value, nb::handle target_name, bool will_not_write);
+
+// `mark` lets the value remember its Storage.
+nb::object export_view(const Exporter& exporter, View&& view, bool mark);
 
 void bind_fast_path(nb::module_& module);
 

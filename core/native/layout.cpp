@@ -56,7 +56,7 @@ void Layout::measure(bool strided) {
   }
 }
 
-nb::object axes_tuple(const Layout& layout, int64_t Axis::*field) {
+nb::object axes_tuple(const Layout& layout, int64_t Axis::* field) {
   nb::object tuple = own(PyTuple_New(layout.axes.size()));
   for (size_t i = 0; i < layout.axes.size(); ++i)
     PyTuple_SET_ITEM(tuple.ptr(), i, own(PyLong_FromLongLong(layout.axes[i].*field)).release().ptr());

@@ -26,6 +26,8 @@ enum Trait : uint32_t {
   kProducerCopy = 1 << 11,
 };
 
+constexpr uint32_t kEncodings = kByteSwapped | kNegated | kConjugated | kUnpacked | kPaired;
+
 constexpr size_t kMaxRank = 64;
 
 struct Axis {
@@ -71,7 +73,7 @@ struct Layout {
 };
 
 // One field of every axis, as a tuple.
-nb::object axes_tuple(const Layout& layout, int64_t Axis::*field);
+nb::object axes_tuple(const Layout& layout, int64_t Axis::* field);
 inline nb::object shape_of(const Layout& layout) { return axes_tuple(layout, &Axis::length); }
 
 }  // namespace tw

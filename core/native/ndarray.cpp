@@ -44,7 +44,8 @@ View from_ndarray(nb::handle object) {
   if (view.dtype->sub_byte()) view.traits |= kUnpacked;
   if (PyArray_ISBYTESWAPPED(array) && view.dtype->bits > 8) view.traits |= kByteSwapped;
   view.axes.reset(PyArray_NDIM(array));
-  for (int i = 0; i < PyArray_NDIM(array); ++i) view.axes[i] = {PyArray_DIM(array, i), PyArray_STRIDE(array, i)};
+  for (int i = 0; i < PyArray_NDIM(array); ++i)
+    view.axes[i] = {PyArray_DIM(array, i), PyArray_STRIDE(array, i)};
   view.address = reinterpret_cast<uintptr_t>(PyArray_DATA(array));
   view.readonly = !PyArray_ISWRITEABLE(array);
   view.settle(true);

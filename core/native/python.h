@@ -13,7 +13,7 @@ namespace tw {
 
 // Raises the class of that name in tensorway.core.errors.
 [[noreturn]] inline void fail(const char* error, const std::string& message) {
-  nb::object type = nb::module_::import_("tensorway.core.errors").attr(error);
+  nb::object type = nb::module_::import_("tensorway").attr(error);
   PyErr_SetString(type.ptr(), message.c_str());
   throw nb::python_error();
 }
@@ -26,6 +26,19 @@ inline nb::object own(PyObject* result) {
 
 inline nb::object call(nb::handle function, nb::handle argument) {
   return own(PyObject_CallOneArg(function.ptr(), argument.ptr()));
+}
+
+// The body of a C function that tries a shortcut. The shortcut declines by giving null or by failing:
+// `otherwise` then finds the cause and words it.
+template <typename Attempt, typename Otherwise>
+PyObject* or_else(Attempt attempt, Otherwise otherwise) {
+  try {
+    if (nb::object result = attempt()) return result.release().ptr();
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) return error.restore(), nullptr;
+  } catch (const std::exception&) {
+  }
+  return otherwise();
 }
 
 // Moves a C++ value into a new instance of its Python class, or of a subclass.

@@ -1,8 +1,9 @@
 #include "storage.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <vector>
+
+#include "blocks.h"
 
 namespace tw {
 namespace {
@@ -52,14 +53,13 @@ nb::object make_storage(uintptr_t address, int64_t size, DLDevice device, bool r
   return object;
 }
 
-nb::object allocate_storage(int64_t size, bool zeroed) {
-  // calloc, unlike the aligned allocators, gets large zeroed blocks without touching them.
-  const size_t padded = static_cast<size_t>(size) + kAlignment;
-  void* block = zeroed ? std::calloc(padded, 1) : std::malloc(padded);
-  if (!block) fail("OutOfMemoryError", "cannot allocate " + std::to_string(size) + " bytes on the host");
-  const uintptr_t address = (reinterpret_cast<uintptr_t>(block) + kAlignment - 1) & ~(kAlignment - 1);
-  reinterpret_cast<char*>(address)[std::max<int64_t>(size - 1, 0)] = 0;
-  return make_storage(address, size, {kDLCPU, 0}, false, Claim({}, std::free, block));
+nb::object allocate_storage(int64_t size, bool zeroed, size_t alignment) {
+  const Block block = allocate_block(static_cast<size_t>(size) + alignment, zeroed);
+  if (!block.start)
+    fail("OutOfMemoryError", "cannot allocate " + std::to_string(size) + " bytes on the host");
+  const uintptr_t address = (reinterpret_cast<uintptr_t>(block.start) + alignment - 1) & ~(alignment - 1);
+  if (!zeroed) reinterpret_cast<char*>(address)[std::max<int64_t>(size - 1, 0)] = 0;
+  return make_storage(address, size, {kDLCPU, 0}, false, Claim({}, block.release, block.context));
 }
 
 void release_from_anywhere(PyObject* object) {
@@ -73,7 +73,8 @@ void release_from_anywhere(PyObject* object) {
 
 nb::object device_object(DLDevice device) {
   static PyObject* make = nullptr;  // not a guarded initializer, which would deadlock with the GIL
-  if (!make) make = nb::object(nb::module_::import_("tensorway.core.device").attr("from_dlpack")).release().ptr();
+  if (!make)
+    make = nb::object(nb::module_::import_("tensorway.core.device").attr("from_dlpack")).release().ptr();
   return nb::handle(make)(static_cast<int>(device.device_type), device.device_id);
 }
 
@@ -91,13 +92,21 @@ void bind_storage(nb::module_& module) {
                                storage.readonly, flags);
     });
   };
-  PyType_Slot slots[] = {
-      {Py_tp_doc, const_cast<char*>("The memory under a Tensor. On the host it is a buffer of `size` bytes.")},
-      {Py_tp_dealloc, reinterpret_cast<void*>(dealloc)},
-      {Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)},
-      {0, nullptr}};
-  PyType_Spec spec{"tensorway.Storage", sizeof(Storage), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-                   slots};
+  newfunc create = [](PyTypeObject*, PyObject* args, PyObject* keywords) -> PyObject* {
+    const nb::object memory = nb::steal(PyImport_ImportModule("tensorway.core.memory"));
+    const nb::object allocate =
+        nb::steal(memory ? PyObject_GetAttrString(memory.ptr(), "new_storage") : nullptr);
+    return allocate ? PyObject_Call(allocate.ptr(), args, keywords) : nullptr;
+  };
+  const char* doc =
+      "Storage(size, *, device='cpu', alignment=64)\n--\n\n"
+      "The memory under a Tensor. On the host it is a buffer of `size` bytes. A new one is all zero.";
+  PyType_Slot slots[] = {{Py_tp_doc, const_cast<char*>(doc)},
+                         {Py_tp_new, reinterpret_cast<void*>(create)},
+                         {Py_tp_dealloc, reinterpret_cast<void*>(dealloc)},
+                         {Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)},
+                         {0, nullptr}};
+  PyType_Spec spec{"tensorway.Storage", sizeof(Storage), 0, Py_TPFLAGS_DEFAULT, slots};
   Storage::type = own(PyType_FromSpec(&spec)).release();
   Storage::mark = PyUnicode_InternFromString("_tensorway_storage");
   module.attr("Storage") = Storage::type;
@@ -115,9 +124,11 @@ void bind_storage(nb::module_& module) {
   Storage::type.attr("address") = property(method([](const Storage& self) { return self.address; }));
   Storage::type.attr("size") = property(method([](const Storage& self) { return self.size; }));
   Storage::type.attr("readonly") = property(method([](const Storage& self) { return self.readonly; }));
-  Storage::type.attr("device") = property(method([](const Storage& self) { return device_object(self.device); }));
+  Storage::type.attr("device") =
+      property(method([](const Storage& self) { return device_object(self.device); }));
   Storage::type.attr("__repr__") = method([](const Storage& self) {
-    return nb::str("Storage({} bytes at {:#x} on {})").format(self.size, self.address, device_object(self.device));
+    return nb::str("Storage({} bytes at {:#x} on {})")
+        .format(self.size, self.address, device_object(self.device));
   });
 }
 

@@ -25,8 +25,7 @@ struct Claim {
 
 // A plain CPython type: one is made for each hand-off, and nanobind's bookkeeping would double its cost.
 struct Storage {
-  PyObject_HEAD
-  uintptr_t address;
+  PyObject_HEAD uintptr_t address;
   int64_t size;
   DLDevice device;
   bool readonly;
@@ -69,7 +68,7 @@ int export_buffer(DLDevice device, Py_buffer* buffer, Fill fill) {
 constexpr size_t kAlignment = 64;
 
 // Aligned host memory. Its last byte is zero, so the spare bits of packed elements are too.
-nb::object allocate_storage(int64_t size, bool zeroed);
+nb::object allocate_storage(int64_t size, bool zeroed, size_t alignment = kAlignment);
 
 // Drops a reference from any thread, with or without the GIL, at any point of shutdown.
 void release_from_anywhere(PyObject* object);

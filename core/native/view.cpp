@@ -24,7 +24,10 @@ bool View::reuse(nb::handle known) {
   const Storage& span = storage_of(known);
   // The memory may have moved since it was marked, as after PyTorch's share_memory_().
   if (!inside(span.address, span.size)) return false;
-  storage = nb::borrow(known);
+  // Nothing that is reached from a read-only view may be writable, its Storage included.
+  const bool seals = readonly && !span.readonly;
+  storage =
+      seals ? make_storage(span.address, span.size, span.device, true, Claim(known)) : nb::borrow(known);
   readonly |= span.readonly;
   if (readonly && size) traits |= kReadOnly;
   return true;
@@ -38,8 +41,7 @@ void View::attach(nb::handle keeper, Claim&& claim) {
   if (!reuse(nb::getattr(keeper, Storage::mark, nb::none()))) hold(std::move(claim));
 }
 
-View allocate_view(Layout layout, bool strided, bool zeroed) {
-  layout.measure(strided);
+View allocate_view(const Layout& layout, bool zeroed) {
   View view{layout};
   view.storage = allocate_storage(layout.high - layout.low, zeroed);
   view.address = storage_of(view.storage).address - layout.low;

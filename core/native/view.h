@@ -10,9 +10,16 @@ struct View : Layout {
   uintptr_t address = 0;  // of the first element
   DLDevice device{kDLCPU, 0};
   bool readonly = false;
-  nb::object storage;
+  nb::object storage;  // null once closed
+  nb::object meaning;  // null, or the core.meaning.Meaning that goes with these elements
+  nb::object info;     // null, or the TensorInfo that this very view was made from
 
-  static inline nb::handle type;
+  static inline nb::handle type, tensor_type;
+
+  const View& live() const {
+    if (!storage) fail("ClosedError", "the tensor was closed. Views taken before close() are still valid.");
+    return *this;
+  }
 
   // Measures the layout and checks it against the address.
   void settle(bool strided);
@@ -31,6 +38,7 @@ struct View : Layout {
   }
 };
 
-View allocate_view(Layout layout, bool strided, bool zeroed);
+// A measured layout on new memory.
+View allocate_view(const Layout& layout, bool zeroed);
 
 }  // namespace tw

@@ -1,0 +1,83 @@
+#include "pipeline.h"
+
+#include <stdexcept>
+
+namespace tw::kernel {
+namespace {
+
+bool is_narrow_float(Kind kind) { return kind >= kFloat16 && kind <= kE2M1; }
+bool is_sub_byte_integer(Kind kind) { return kind >= kInt4 && kind <= kUInt2; }
+bool is_complex(Kind kind) { return kind >= kComplex64; }
+
+class Builder {
+ public:
+  Builder(Pipeline& pipeline)
+      : loops_(*pipeline.loops), stages_(pipeline.stages), kind_(pipeline.source.kind) {}
+
+  void add(Step step, Kind result) {
+    if (!step) throw std::invalid_argument("the kernel has no way between these dtypes");
+    stages_.push_back({{step, step}, 0});
+    kind_ = result;
+  }
+
+  void resolve(const Elements& source) {
+    if (source.swapped) add(loops_.swap_bytes[kind_], kind_);
+    if (source.high_bits) add(loops_.clear_high_bits[kind_], kind_);
+    if (source.negated && is_narrow_float(kind_)) cast(kFloat32);
+    if (source.negated) add(loops_.negate[kind_], kind_);
+    if (source.conjugated && is_complex(kind_)) add(loops_.conjugate[kind_], kind_);
+  }
+
+  // Every kind on the way holds the value exactly or rounded to odd, so that it is rounded once.
+  void cast(Kind to) {
+    while (kind_ != to) {
+      if (Step direct = loops_.cast[kind_][to])
+        add(direct, to);
+      else if (is_complex(kind_))
+        add(nullptr, to);
+      else if (is_narrow_float(kind_))
+        cast(kFloat32);
+      else if (is_sub_byte_integer(kind_))
+        cast(kInt8);
+      else if (is_complex(to))
+        cast(to == kComplex64 ? kFloat32 : kFloat64);
+      else if (is_narrow_float(to) && loops_.to_odd[kind_])
+        add(loops_.to_odd[kind_], kind_ == kInt64 || kind_ == kUInt64 ? kFloat64 : kFloat32);
+      else if (is_narrow_float(to))
+        cast(kFloat32);
+      else if (kind_ != kFloat32 && kind_ != kFloat64)
+        cast(kInt8);
+      else
+        cast(kInt8), add(loops_.clamp[to], to);
+    }
+  }
+
+  void compute(Operation operation, int index, Kind destination) {
+    const auto& steps = loops_.math[operation];
+    const Kind work = operation == kNormalizeDouble ? kFloat64 : kFloat32;
+    const bool quantizes = operation == kQuantize || operation == kQuantizeFloat;
+    if (is_sub_byte_integer(kind_)) cast(kInt8);
+    if (quantizes || !steps[kind_][0]) cast(work);
+    const Kind end = !quantizes ? kind_ : steps[destination][0] ? destination : work;
+    stages_.push_back({{steps[end][0], steps[end][1]}, index});
+    kind_ = quantizes ? end : work;
+  }
+
+ private:
+  const Loops& loops_;
+  std::vector<Stage>& stages_;
+  Kind kind_;
+};
+
+}  // namespace
+
+Pipeline::Pipeline(const Loops& loops, Elements source, Elements destination, std::vector<Math> given)
+    : loops(&loops), source(source), destination(destination), maths(std::move(given)) {
+  Builder builder(*this);
+  builder.resolve(source);
+  for (size_t i = 0; i < maths.size(); ++i)
+    builder.compute(maths[i].operation, static_cast<int>(i), destination.kind);
+  builder.cast(destination.kind);
+}
+
+}  // namespace tw::kernel

@@ -1,0 +1,28 @@
+// What each isa_*.cpp includes before it turns its instructions on. Library code compiled after that
+// point could be shared by the linker with a CPU that lacks them.
+#pragma once
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include "loops.h"
+
+#define TW_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define TW_BEGIN_TARGET(features) \
+  TW_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define TW_END_TARGET TW_PRAGMA(clang attribute pop)
+#else
+#define TW_BEGIN_TARGET(features) TW_PRAGMA(GCC push_options) TW_PRAGMA(GCC target(features))
+#define TW_END_TARGET TW_PRAGMA(GCC pop_options)
+#endif
+
+#define TW_INLINE [[gnu::always_inline]] inline

@@ -1,0 +1,223 @@
+#include "run.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cfenv>
+#include <cstring>
+#include <memory>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+#include "threads.h"
+
+namespace tw::kernel {
+namespace {
+
+// A thread repays its waking from about this many bytes, read and written. See docs/kernel.md.
+constexpr int64_t kBytesPerThread = 1 << 20;
+constexpr int64_t kBlock = 512;  // elements between two stages
+
+struct alignas(64) Scratch {
+  uint8_t gathered[kBufferBytes], converted[kBufferBytes];
+  uint8_t between[2][kBlock * 16];
+  uint8_t shifts[kMaxMaths][kMaxTerms * 8], scales[kMaxMaths][kMaxTerms * 8];
+};
+
+// On the heap, since a thread's stack may be small.
+Scratch* thread_scratch() {
+  thread_local std::unique_ptr<Scratch> scratch;
+  if (!scratch) scratch.reset(new (std::nothrow) Scratch);
+  return scratch.get();
+}
+
+// A thread may flush subnormals to zero, as after torch.set_flush_denormal. The results must not.
+class StandardFloats {
+#ifdef __x86_64__
+  static constexpr unsigned kStandard = 0x1f80, kFlags = 0x3f;
+  const unsigned saved_ = _mm_getcsr();
+
+ public:
+  StandardFloats() {
+    if ((saved_ & ~kFlags) != kStandard) _mm_setcsr(kStandard);
+  }
+  ~StandardFloats() {
+    if ((saved_ & ~kFlags) != kStandard) _mm_setcsr(saved_);
+  }
+#else
+  std::fenv_t saved_;
+
+ public:
+  StandardFloats() { std::fegetenv(&saved_), std::fesetenv(FE_DFL_ENV); }
+  ~StandardFloats() { std::fesetenv(&saved_); }
+#endif
+};
+
+template <typename Float>
+void spell(const std::vector<uint8_t>& table, int64_t first, const Plan& plan, int operand,
+           const int64_t* length, uint8_t* into) {
+  const auto* values = reinterpret_cast<const Float*>(table.data()) + first;
+  auto* out = reinterpret_cast<Float*>(into);
+  const int64_t plane = plan.axes[kPlanes].step[operand], row = plan.axes[kRows].step[operand];
+  const int64_t column = plan.axes[kColumns].step[operand];
+  for (int64_t p = 0; p < length[kPlanes]; ++p)
+    for (int64_t r = 0; r < length[kRows]; ++r)
+      for (int64_t c = 0; c < length[kColumns]; ++c) *out++ = values[p * plane + r * row + c * column];
+}
+
+// One thread's part in one run.
+class Walker {
+ public:
+  Walker(const Pipeline& pipeline, const Plan& plan, const uint8_t* source, uint8_t* destination,
+         Scratch& scratch)
+      : pipeline_(pipeline), plan_(plan), source_(source), destination_(destination), scratch_(scratch) {}
+
+  void walk(int64_t first, int64_t count) {
+    const std::vector<Plan::Outer>& outer = plan_.outer;
+    int64_t index[64], at[kOperands], length[3];  // each loop is 2 or longer, so 64 are more than can be
+    std::copy_n(plan_.start, kOperands, at);
+    std::copy_n(plan_.tile, 3, length);
+    const auto advance = [&](size_t i, int64_t by) {
+      index[i] += by;
+      for (int o = 0; o < kOperands; ++o) at[o] += by * outer[i].step[o];
+      if (const int axis = outer[i].cuts; axis >= 0)
+        length[axis] = std::min(plan_.tile[axis], plan_.axes[axis].length - index[i] * plan_.tile[axis]);
+    };
+    for (size_t i = outer.size(); i-- > 0; first /= outer[i].length) {
+      index[i] = 0;
+      advance(i, first % outer[i].length);
+    }
+    for (tile(at, length); --count; tile(at, length)) {
+      size_t i = outer.size() - 1;
+      for (; index[i] + 1 == outer[i].length; --i) advance(i, -index[i]);
+      advance(i, 1);
+    }
+  }
+
+ private:
+  void tile(const int64_t* at, const int64_t* length) {
+    const int64_t in_width = kWidth[pipeline_.source.kind], out_width = kWidth[pipeline_.destination.kind];
+    Box box;
+    for (int axis = kPlanes; axis <= kColumns; ++axis) {
+      box.length[axis] = length[axis];
+      box.from[axis] = plan_.axes[axis].step[kSource];
+      box.to[axis] = plan_.axes[axis].step[kDestination];
+    }
+    if (plan_.direct) return plan_.direct(source_ + at[kSource], destination_ + at[kDestination], box);
+
+    const auto make_dense = [length](int64_t* steps, int64_t width) {
+      for (int axis = kColumns; axis >= kPlanes; width *= length[axis--]) steps[axis] = width;
+    };
+    Box gathering = box, scattering = box;
+    const uint8_t* in = plan_.gathers ? scratch_.gathered : source_ + at[kSource];
+    uint8_t* out = plan_.scatters ? scratch_.converted : destination_ + at[kDestination];
+    if (plan_.gathers) {
+      make_dense(gathering.to, in_width);
+      make_dense(box.from, in_width);
+      if (plan_.gather)
+        plan_.gather(source_ + at[kSource], scratch_.gathered, gathering);
+      else
+        pipeline_.loops->unpack[pipeline_.source.kind](source_, scratch_.gathered, gathering, at[kSource]);
+    }
+    if (plan_.scatters) make_dense(box.to, out_width);
+    convert(in, out, box, at);
+    if (!plan_.scatters) return;
+    make_dense(scattering.from, out_width);
+    if (plan_.scatter)
+      plan_.scatter(out, destination_ + at[kDestination], scattering);
+    else
+      pipeline_.loops->pack[pipeline_.destination.kind](out, destination_, scattering, at[kDestination]);
+  }
+
+  // Runs the stages over a box whose rows are adjacent elements on both sides.
+  void convert(const uint8_t* in, uint8_t* out, const Box& box, const int64_t* at) {
+    const int64_t planes = box.length[kPlanes], rows = box.length[kRows], columns = box.length[kColumns];
+    Terms terms[kMaxMaths];
+    for (int64_t p = 0; p < planes; ++p)
+      for (int64_t r = 0; r < rows; ++r) {
+        for (size_t m = 0; m < pipeline_.maths.size(); ++m) {
+          const int o = kFirstMath + m;
+          terms[m] = find_terms(m, at[o] + p * plan_.axes[kPlanes].step[o] + r * plan_.axes[kRows].step[o],
+                                box.length);
+        }
+        if (plan_.flat) return convert_run(in, out, planes * rows * columns, terms);
+        convert_run(in + p * box.from[kPlanes] + r * box.from[kRows],
+                    out + p * box.to[kPlanes] + r * box.to[kRows], columns, terms);
+      }
+  }
+
+  Terms find_terms(size_t m, int64_t channel, const int64_t* length) {
+    const Math& math = pipeline_.maths[m];
+    if (!plan_.flat || !plan_.varies[m])
+      return {&math.shifts[channel * math.width()], &math.scales[channel * math.width()], math.factor};
+    // Interleaved channels repeat from tile to tile, so they are spelled out once.
+    const int64_t key[4] = {channel, length[kPlanes], length[kRows], length[kColumns]};
+    if (!std::equal(key, key + 4, spelled_[m])) {
+      const auto spell_out = math.width() == 4 ? spell<float> : spell<double>;
+      spell_out(math.shifts, channel, plan_, kFirstMath + m, length, scratch_.shifts[m]);
+      spell_out(math.scales, channel, plan_, kFirstMath + m, length, scratch_.scales[m]);
+      std::copy_n(key, 4, spelled_[m]);
+    }
+    return {scratch_.shifts[m], scratch_.scales[m], math.factor};
+  }
+
+  void convert_run(const uint8_t* in, uint8_t* out, int64_t count, Terms* terms) {
+    const std::vector<Stage>& stages = pipeline_.stages;
+    if (stages.empty())
+      return static_cast<void>(std::memcpy(out, in, count));  // sub-byte elements, as they are
+    const int64_t block = stages.size() == 1 ? count : kBlock;
+    for (int64_t done = 0; done < count; done += block) {
+      const int64_t size = std::min(block, count - done);
+      const uint8_t* from = in + done * kWidth[pipeline_.source.kind];
+      for (size_t i = 0; i < stages.size(); ++i) {
+        uint8_t* to =
+            i + 1 < stages.size() ? scratch_.between[i % 2] : out + done * kWidth[pipeline_.destination.kind];
+        stages[i].step[plan_.varies[stages[i].math]](from, to, size, terms[stages[i].math]);
+        from = to;
+      }
+      for (size_t m = 0; m < pipeline_.maths.size(); ++m) {
+        const int64_t bytes = plan_.varies[m] ? size * pipeline_.maths[m].width() : 0;
+        terms[m].shift = static_cast<const uint8_t*>(terms[m].shift) + bytes;
+        terms[m].scale = static_cast<const uint8_t*>(terms[m].scale) + bytes;
+      }
+    }
+  }
+
+  const Pipeline& pipeline_;
+  const Plan& plan_;
+  const uint8_t* source_;
+  uint8_t* destination_;
+  Scratch& scratch_;
+  int64_t spelled_[kMaxMaths][4] = {};
+};
+
+}  // namespace
+
+void run(const Pipeline& pipeline, const Plan& plan, const uint8_t* source, uint8_t* destination) {
+  Scratch* own = thread_scratch();
+  if (!own) throw std::bad_alloc();
+  const int64_t worthwhile = plan.divisible ? std::min(plan.bytes / kBytesPerThread, plan.tiles) : 1;
+  const int64_t threads = worthwhile > 1 ? std::min<int64_t>(worthwhile, thread_count()) : 1;
+  if (threads == 1) {
+    StandardFloats standard;
+    return Walker(pipeline, plan, source, destination, *own).walk(0, plan.tiles);
+  }
+  // Shares shrink as the work runs out: long ones keep threads on pages of their own, and short ones
+  // let a thread that started late, or lost its core, hold nobody up.
+  std::atomic<int64_t> next = 0;
+  share(static_cast<int>(threads) - 1, [&] {
+    Scratch* scratch = thread_scratch();
+    if (!scratch) return;
+    StandardFloats standard;
+    Walker walker(pipeline, plan, source, destination, *scratch);
+    for (int64_t first = next; first < plan.tiles;) {
+      const int64_t count = std::max<int64_t>((plan.tiles - first) / (2 * threads), 1);
+      if (!next.compare_exchange_weak(first, first + count)) continue;
+      walker.walk(first, count);
+      first = next;
+    }
+  });
+}
+
+}  // namespace tw::kernel

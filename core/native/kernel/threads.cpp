@@ -1,0 +1,95 @@
+#include "threads.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+namespace tw::kernel {
+namespace {
+
+std::atomic<int> wanted_threads = 0, cpu_quota = 1;
+
+class Pool {
+ public:
+  void share(int helpers, const std::function<void()>& work) {
+    std::unique_lock lock(mutex_);
+    if (work_) {  // another caller has the pool
+      lock.unlock();
+      return work();
+    }
+    grow(helpers);
+    work_ = &work;
+    openings_ = helpers;
+    lock.unlock();
+    for (int i = 0; i < helpers; ++i) opened_.notify_one();
+    work();
+    lock.lock();
+    openings_ = 0;
+    finished_.wait(lock, [this] { return active_ == 0; });
+    work_ = nullptr;
+  }
+
+ private:
+  void grow(int size) {
+    if (size_ >= size) return;
+    // Threads inherit this mask, which leaves the program's signals to the program's threads.
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    for (int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&blocked, fault);
+    pthread_sigmask(SIG_SETMASK, &blocked, &before);
+    try {
+      for (; size_ < size; ++size_) std::thread([this] { serve(); }).detach();
+    } catch (const std::exception&) {
+      // The system has no more threads to give; the work gets done with fewer.
+    }
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  }
+
+  void serve() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      opened_.wait(lock, [this] { return openings_ > 0; });
+      --openings_, ++active_;
+      const std::function<void()>& work = *work_;
+      lock.unlock();
+      work();
+      lock.lock();
+      if (--active_ == 0) finished_.notify_one();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable opened_, finished_;
+  const std::function<void()>* work_ = nullptr;
+  int size_ = 0, openings_ = 0, active_ = 0;
+};
+
+// Never destroyed, since its threads outlive main. A forked child has none of them, and starts anew.
+Pool* pool = (pthread_atfork(nullptr, nullptr, [] { pool = new Pool; }), new Pool);
+
+int usable_cpus() {
+#ifdef __linux__
+  cpu_set_t cpus;
+  if (sched_getaffinity(0, sizeof cpus, &cpus) == 0) return CPU_COUNT(&cpus);
+#endif
+  return std::max<int>(std::thread::hardware_concurrency(), 1);
+}
+
+}  // namespace
+
+void set_thread_count(int wanted, int quota) { wanted_threads = wanted, cpu_quota = quota; }
+
+int thread_count() {
+  const int wanted = wanted_threads;
+  return wanted ? wanted : std::min<int>(usable_cpus(), cpu_quota);
+}
+
+void share(int helpers, const std::function<void()>& work) { pool->share(helpers, work); }
+
+}  // namespace tw::kernel

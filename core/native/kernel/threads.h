@@ -1,0 +1,16 @@
+// The kernel's threads. They start on first use, and sleep, never spin, between jobs.
+#pragma once
+
+#include <functional>
+
+namespace tw::kernel {
+
+// `wanted` is the user's choice, or 0 for the CPUs that the caller may run on, up to `quota`.
+void set_thread_count(int wanted, int quota);
+int thread_count();
+
+// Calls `work` on this thread and on up to `helpers` others, and returns when all calls have.
+// Helpers that are busy or slow to wake are done without, so one call must be able to do all the work.
+void share(int helpers, const std::function<void()>& work);
+
+}  // namespace tw::kernel
