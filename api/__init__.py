@@ -60,16 +60,22 @@ from tensorway.core.errors import (
     UnsupportedError,
 )
 from tensorway.core.info import TensorInfo
+from tensorway.core.memory import Requirements
+from tensorway.core.normalize import normalize
 from tensorway.core.outputs import Outputs
+from tensorway.core.quant import Quant
 from tensorway.core.reasons import Reason
 from tensorway.core.runtime import ValueInfo
-from tensorway.core.tensor import Tensor, empty, zeros
+from tensorway.core.tensor import Tensor, TensorData, empty, zeros
+from tensorway.core.threads import get_num_threads, set_num_threads
+from tensorway.core.view_errors import ClosedError, OutOfRangeError
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
     "Backend",
+    "ClosedError",
     "Copy",
     "CopyRequiredError",
     "DType",
@@ -84,10 +90,14 @@ __all__ = [
     "ModelNotFoundError",
     "NoSuchOutputError",
     "OutOfMemoryError",
+    "OutOfRangeError",
     "Outputs",
+    "Quant",
     "Reason",
+    "Requirements",
     "Storage",
     "Tensor",
+    "TensorData",
     "TensorInfo",
     "TensorwayError",
     "UnsupportedError",
@@ -112,6 +122,7 @@ __all__ = [
     "float32",
     "float64",
     "from_dlpack",
+    "get_num_threads",
     "int2",
     "int4",
     "int8",
@@ -119,7 +130,9 @@ __all__ = [
     "int32",
     "int64",
     "no_copies",
+    "normalize",
     "reshape",
+    "set_num_threads",
     "to_device",
     "trace_copies",
     "uint2",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from tensorway.core import _native, containers, dtypes, handoff, pickling, registry, sources
@@ -95,9 +96,11 @@ def convert(
     """
     handoff.check_flags(copy, will_not_write)
     to, changes = registry.backend(target), _changes(dtype, device, layout)
-    return _each_tensor(
-        lambda leaf: handoff.hand_off(leaf, to, copy=copy, will_not_write=will_not_write, **changes), x
+    request = None if device is not None or will_not_write else (target, dtype, layout, copy)
+    step = partial(
+        handoff.hand_off, target=to, copy=copy, will_not_write=will_not_write, request=request, **changes
     )
+    return _each_tensor(step, x)
 
 
 @pickling.record
@@ -142,10 +145,12 @@ def explain(
     return Explanation(bool(reasons), reasons, sum(plan.nbytes for plan in plans))
 
 
+@_accelerated
 def cast(x: object, dtype: DTypeLike, *, copy: bool | None = None) -> Any:
     """x's values in another dtype, as x's own kind of tensor. A cast means the same for every kind."""
     handoff.check_flags(copy)
-    return handoff.hand_off(x, _own_kind(x), dtype=dtypes.dtype(dtype), copy=copy)
+    request = (None, dtype, "cast", copy)  # as in native/entries.cpp
+    return handoff.hand_off(x, _own_kind(x), dtype=dtypes.dtype(dtype), copy=copy, request=request)
 
 
 def reshape(x: object, shape: ShapeLike, *, copy: bool | None = None) -> Any:

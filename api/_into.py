@@ -7,24 +7,12 @@ from contextlib import suppress
 from itertools import combinations
 from typing import Any
 
-import numpy as np
+from tensorway.core import containers, copies, handoff, programs, shapes, writes
+from tensorway.core._native import View
+from tensorway.core.errors import ArgumentError, InputError, TensorwayError, UnsupportedError, located
+from tensorway.core.reasons import Reason
 
-from tensorway.core import _native, containers, copies, handoff, shapes
-from tensorway.core._native import Trait, View
-from tensorway.core.errors import InputError, TensorwayError, UnsupportedError, located
-from tensorway.core.reasons import Reason, reasons_for
-
-_UNWRITABLE = Trait.READ_ONLY | Trait.PRODUCER_COPY | shapes.ENCODINGS & ~Trait.UNPACKED
 _ELSEWHERE = Reason("the runtime did not write this output in place", "into")
-
-
-def _overlap(a: View, b: View) -> bool:
-    (a_start, a_end), (b_start, b_end) = _native.span(a), _native.span(b)
-    if max(a_start, b_start) >= min(a_end, b_end) or a.device != b.device:
-        return False
-    if (_native.traits(a) | _native.traits(b)) & Trait.PACKED:
-        return True
-    return bool(np.shares_memory(_native.to_ndarray(a), _native.to_ndarray(b)))
 
 
 class Destinations:
@@ -34,23 +22,17 @@ class Destinations:
         self.values = dict(into)
         self.views = {name: self._writable(name, value) for name, value in self.values.items()}
         for (a_name, a), (b_name, b) in combinations(self.views.items(), 2):
-            if _overlap(a, b):
+            if shapes.overlap(a, b):
                 raise InputError(f"into[{a_name!r}] and into[{b_name!r}] overlap in memory")
 
     @staticmethod
     def _writable(name: str, value: object) -> View:
         try:
-            if not containers.is_tensor(value) or isinstance(value, np.generic):
-                raise InputError(f"a {type(value).__name__} is not a tensor that can be written to")
-            view = handoff.borrow(value).view
-            if view.readonly and view.size:
-                raise InputError("it is read-only")
-            if problems := reasons_for(view, _UNWRITABLE):
-                raise InputError(f"it cannot be written to: {'; '.join(problems)}")
+            view = writes.writable(value)
             if not view.device.on_host:
-                raise InputError(f"it is on {view.device}, and results can be written on the CPU only")
-            if shapes.may_overlap_itself(view):
-                raise InputError("its elements overlap in memory, as in a broadcast view")
+                raise ArgumentError(f"it is on {view.device}, and results can be written on the CPU only")
+        except ArgumentError as error:
+            raise InputError(f"into[{name!r}]: {error}") from None
         except TensorwayError as error:
             raise located(error, f"into[{name!r}]") from error.__cause__
         return view
@@ -64,7 +46,7 @@ class Destinations:
         return {
             name: view
             for name, view in self.views.items()
-            if not any(_overlap(view, each) for each in inputs)
+            if not any(shapes.overlap(view, each) for each in inputs)
         }
 
     def fill(self, results: Mapping[str, Any]) -> None:
@@ -83,5 +65,5 @@ class Destinations:
                 copies.check(f"into[{name!r}]", [_ELSEWHERE], view.nbytes)
                 pending.append((result, view))
         for result, view in pending:
-            _native.copy_values(result, view, range(view.rank))
+            programs.for_storage(result, view).run(result, view)
             copies.record([_ELSEWHERE], view.nbytes)

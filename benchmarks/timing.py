@@ -7,11 +7,10 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
-ROUNDS = 150
 ROUND_SECONDS = 0.002
 
 
-def nanoseconds(statements, names):
+def nanoseconds(statements, names, rounds=150):
     """Each statement's time per call, with the freeing of its result.
 
     The first is given by its fastest round. The others are scaled from it by their median ratio to
@@ -20,10 +19,11 @@ def nanoseconds(statements, names):
     timers = {statement: timeit.Timer(statement, globals=names) for statement in statements}
     calls = {}
     for statement, timer in timers.items():
-        timer.timeit(3)
-        calls[statement] = max(1, int(ROUND_SECONDS / (timer.timeit(20) / 20)))
+        timer.timeit(2)
+        trials = 20 if timer.timeit(1) < ROUND_SECONDS / 20 else 1
+        calls[statement] = max(1, int(ROUND_SECONDS / (timer.timeit(trials) / trials)))
     rounds = [
-        {s: timer.timeit(calls[s]) / calls[s] * 1e9 for s, timer in timers.items()} for _ in range(ROUNDS)
+        {s: timer.timeit(calls[s]) / calls[s] * 1e9 for s, timer in timers.items()} for _ in range(rounds)
     ]
     first = statements[0]
     best = min(times[first] for times in rounds)

@@ -95,12 +95,19 @@ class BaseBackend(ABC, Generic[Native]):
         """A dense copy on another of `devices()`, made by the framework."""
         raise DeviceError(f"{self.name} cannot move tensors to {device}")
 
+    def assign(self, destination: Native, values: Native) -> None:
+        """Writes values on the host into a tensor on another of `devices()`."""
+        raise DeviceError(f"{self.name} cannot write to its devices")
+
+    def pin(self, value: Native) -> None:
+        """Keeps the framework from moving or freeing the memory of a value that is now shared."""
+
     def receive(self, view: View) -> Native:
         # To a framework, pinned memory is host memory like any other.
         return self.adopt(_native.as_cpu(view))
 
     def obstacles(self, tensor: View) -> Sequence[Reason]:
-        return reasons_for(tensor, self.refuses)
+        return reasons_for(View(tensor), self.refuses)
 
     def to_tensor(self, value: Native) -> Tensor:
         tensor: Tensor = handoff.hand_off(self._mine(value), registry.backend("tensorway"))

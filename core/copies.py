@@ -8,9 +8,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from tensorway.core import pickling
+from tensorway.core import _native, pickling
 from tensorway.core.errors import CopyRequiredError
 from tensorway.core.reasons import Reason, size_in_words
+
+Request = tuple[object, object, object, object]
+"""The arguments of a call that copies, under which `_native.replay` repeats it."""
+FORBIDS, TRACES = 1, 2
+"""The bits of `_native.watch`, under which the copies that they concern are not replayed."""
 
 
 @pickling.record
@@ -38,14 +43,19 @@ class _Scope:
 _SCOPES: ContextVar[tuple[_Scope, ...]] = ContextVar("tensorway_copy_scopes", default=())
 
 
+def _set(scopes: tuple[_Scope, ...]) -> None:
+    _SCOPES.set(scopes)
+    _native.watch.set(sum({FORBIDS if scope.forbids else TRACES for scope in scopes}))
+
+
 @contextmanager
 def _entered(scope: _Scope) -> Iterator[None]:
-    _SCOPES.set((*_SCOPES.get(), scope))
+    _set((*_SCOPES.get(), scope))
     try:
         yield
     finally:
         scope.open = False
-        _SCOPES.set(tuple(each for each in _SCOPES.get() if each.open))
+        _set(tuple(each for each in _SCOPES.get() if each.open))
 
 
 @contextmanager

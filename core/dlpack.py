@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tensorway.core import _native, device, dtypes, handoff
@@ -45,6 +46,11 @@ def export(
     copy: bool | None,
 ) -> Any:
     handoff.check_flags(copy)
+    for name, pair in (("max_version", max_version), ("dl_device", dl_device)):
+        if pair is not None and not (
+            isinstance(pair, Sequence) and [isinstance(n, int) for n in pair] == [True] * 2
+        ):
+            raise ArgumentError(f"{name} is a pair of integers, not {pair!r}")
     try:
         wanted = None if dl_device is None else device.from_dlpack(*dl_device)
         plan = handoff.plan(tensor, _CONSUMER, device=wanted, copy=copy)
@@ -52,7 +58,7 @@ def export(
         raise ExchangeError(str(error)) from error  # the standard asks for a BufferError
     _check_stream(stream, wanted or tensor.device)
     versioned = max_version is not None and max_version[0] >= 1
-    if tensor.readonly and tensor.size and not versioned and not plan.reasons:
+    if tensor.readonly and plan.view.size and not versioned and not plan.reasons:
         raise ExchangeError(
             "the tensor is read-only, which a legacy DLPack capsule cannot say. "
             "Ask with max_version=(1, 0) or copy=True, or use tensorway.convert."

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import prod
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from tensorway.core import _native, copies, dtypes, placement, registry, shapes, sources
-from tensorway.core._native import Trait, View
+import numpy as np
+
+from tensorway.core import _native, copies, dtypes, placement, programs, registry, shapes, sources
+from tensorway.core import meaning as meanings
+from tensorway.core._native import Layout, Program, Trait, View
+from tensorway.core.copies import Request
 from tensorway.core.device import Device
 from tensorway.core.dtypes import DType
-from tensorway.core.errors import ArgumentError, DeviceError, UnsupportedError
+from tensorway.core.errors import ArgumentError, DeviceError
+from tensorway.core.meaning import Meaning
 from tensorway.core.placement import Move
 from tensorway.core.reasons import Reason, reasons_for
 from tensorway.core.shapes import Shape, ShapeLike
@@ -32,14 +38,15 @@ class Borrowed:
     view: View
 
 
-def borrow(value: object) -> Borrowed:
+def borrow(value: object, wanted: DType | None = None) -> Borrowed:
+    """`wanted` is the dtype that Python numbers are on their way to."""
     if isinstance(value, Borrowed):
         return value
     backend = registry.backend_of(value)
     if backend is not None:
         view = backend.borrow(value)
     elif isinstance(value, sources.PYTHON_VALUES):
-        view = sources.from_array(sources.from_python(value))
+        view = sources.from_array(sources.from_python(value, wanted))
     else:
         view = sources.borrow(value)
     return Borrowed(value, backend, view)
@@ -54,48 +61,69 @@ class Plan(Generic[Native]):
     dtype: DType
     order: Shape | None
     shape: Shape
+    meaning: Meaning | None
     rewrite: bool
     """Whether the kernel writes the values into new host memory."""
     move: Move | None
     reasons: list[Reason]
     nbytes: int
 
-    def run(self, copy: bool | None = None) -> Native:
+    def run(self, copy: bool | None = None, request: Request | None = None) -> Native:
         if self.reasons:
             copies.check(self.target.name, self.reasons, self.nbytes, copy)
-        result = self._result()
+        result = self._result(request)
         if self.reasons:
             copies.record(self.reasons, self.nbytes)
         return result
 
-    def _result(self) -> Native:
+    def _result(self, request: Request | None) -> Native:
         source, view, move = self.source, self.view, self.move
-        untouched = view is source.view and not self.rewrite
-        if untouched and not move and source.backend is self.target and self.target.is_plain(source.value):
-            return source.value  # type: ignore[no-any-return]
+        if not self.rewrite and not move and source.backend is not None:
+            if source.backend is not self.target:
+                source.backend.pin(source.value)
+            elif view is source.view and self.target.is_plain(source.value):
+                return source.value  # type: ignore[no-any-return]
         if move and not view.device.on_host:
             view = move.carry(view, source.value if view is source.view else None)
             move = None
         if self.rewrite:
-            view = self._rewritten(view, move.carrier if move else self.target)
+            view, program = self._rewritten(view, move.carrier if move else self.target)
+            if request and not self.move and self.target.exporter is not None:
+                yields_to = copies.TRACES | (0 if any(r.asked for r in self.reasons) else copies.FORBIDS)
+                _native.remember(
+                    request, source.value, None, program, source.view, view, self.target.exporter, yields_to
+                )
         if move:
             view = move.carry(view)
         return self.target.receive(view)
 
-    def _rewritten(self, view: View, holder: BaseBackend[Any]) -> View:
-        order = self.order or range(view.rank)
-        encoding = _encoding(self.dtype, holder)
-        fresh = _native.allocate([view.shape[axis] for axis in order], self.dtype, None, encoding)
-        _native.copy_values(view, fresh, order)
-        return (
-            fresh
-            if fresh.shape == self.shape
-            else _native.review(fresh, self.shape, self.dtype, None, encoding)
-        )
+    def _rewritten(self, view: View, holder: BaseBackend[Any]) -> tuple[View, Program]:
+        encoding = encoding_for(self.dtype, holder)
+        fresh = _native.allocate(self.shape, self.dtype, None, encoding)
+        _native.describe(fresh, self.meaning)
+        if self.dtype is not view.dtype:
+            written, planner = fresh, programs.for_values
+        else:  # a reshape is written in the source's shape
+            written = fresh if self.order else _native.review(fresh, view.shape, self.dtype, None, encoding)
+            planner = programs.for_storage  # type: ignore[assignment]
+        program = planner(view, written, self.order)
+        program.run(view, written)
+        return fresh, program
 
 
-def _encoding(dtype: DType, holder: BaseBackend[Any]) -> int:
+def encoding_for(dtype: DType, holder: BaseBackend[Any]) -> int:
     return Trait.UNPACKED if dtype.bits < 8 and holder.refuses & Trait.PACKED else 0
+
+
+def as_numbers(view: View) -> np.ndarray[Any, Any]:
+    """The stored elements in one of NumPy's own dtypes, for a check. It is no hand-off, and is not traced."""
+    if not view.device.on_host:
+        view = placement.carrier_from(view.device).carry(view)
+    if view.dtype in dtypes.NUMPY_OWN and not _native.traits(view) & shapes.ENCODINGS:
+        return _native.to_ndarray(view)
+    wide = _native.allocate(view.shape, view.dtype if view.dtype in dtypes.NUMPY_OWN else dtypes.float32)
+    programs.for_storage(view, wide).run(view, wide)
+    return _native.to_ndarray(wide)
 
 
 def plan(
@@ -110,34 +138,44 @@ def plan(
     will_not_write: bool = False,
 ) -> Plan[Native]:
     """Decides how `value` reaches `target`, reading no data. A Reason for `copy` forces a copy."""
-    source = borrow(value)
+    source = borrow(value, dtype)
     view = source.view
+    meaning = view._meaning
     dtype = dtype or view.dtype
     work: list[Reason] = []
     order = None
     result_shape = view.shape
 
-    if dtype is not view.dtype:
-        if view.dtype in dtypes.COMPLEX and dtype not in dtypes.COMPLEX and dtype is not dtypes.bool:
-            raise UnsupportedError(
-                f"cannot cast {view.dtype} to {dtype}: the imaginary part would be lost. "
-                "Take the real part first."
-            )
-        work.append(Reason(f"the dtype changes from {view.dtype} to {dtype}", "dtype", asked=True))
     if layout is not None:
-        order = shapes.axis_order(layout, view.rank)
+        if meaning:
+            meanings.require_strided(meaning, "reordering the axes")
+        order = shapes.axis_order(layout, view.rank, meaning.layout if meaning else None)
         result_shape = tuple(view.shape[axis] for axis in order)
+        meaning = meaning and meanings.permuted(meaning, order)
         if (dense := shapes.permuted_if_dense(view, order)) is not None:
             view, order = dense, None
+            _native.describe(view, meaning)
         else:
             work.append(Reason(f"the layout {layout} moves the elements", "layout", asked=True))
     elif shape is not None:
-        result_shape = shapes.resolve_shape(shape, view)
-        if (same := shapes.reshaped(view, result_shape)) is not None:
+        if meaning:
+            meanings.require_strided(meaning, "reshaping")
+        result_shape = _native.resolve_shape(shape, view.size)
+        meaning = meaning and meanings.reshaped(meaning, view.shape, result_shape)
+        if result_shape == view.shape:
+            pass
+        elif (same := _native.reshape_view(view, result_shape)) is not None:
             view = same
+            _native.describe(view, meaning)
         else:
             text = f"no view of shape {result_shape} exists on byte strides {view.stride}"
             work.append(Reason(text, "reshape"))
+    if dtype is not view.dtype:
+        programs.check_cast(view.dtype, dtype)
+        work.insert(0, Reason(f"the dtype changes from {view.dtype} to {dtype}", "dtype", asked=True))
+        meaning = meaning and meanings.retyped(meaning, view.dtype, dtype)
+        if meaning and meaning.form:
+            result_shape = meaning.form.storage_shape
     target.require(dtype, result_shape)
 
     move = placement.plan_move(view.device, device, source.backend, target)
@@ -159,8 +197,8 @@ def plan(
 
     nbytes = 0
     if work:
-        encoding = _encoding(dtype, target)
-        nbytes = view.size if encoding else _native.measure(result_shape, dtype, None)[1]
+        encoding = encoding_for(dtype, target)
+        nbytes = prod(result_shape) if encoding else Layout(result_shape, dtype, None).nbytes
     reasons = [*work]
     if move:
         reasons.append(Reason(f"it moves from {view.device} to {move.device}", "device", asked=True))
@@ -168,7 +206,7 @@ def plan(
     if producer_copy := reasons_for(source.view, Trait.PRODUCER_COPY):
         reasons += producer_copy
         nbytes += view.nbytes
-    return Plan(source, target, view, dtype, order, result_shape, bool(work), move, reasons, nbytes)
+    return Plan(source, target, view, dtype, order, result_shape, meaning, bool(work), move, reasons, nbytes)
 
 
 def check_flags(copy: object, will_not_write: object = False) -> None:
@@ -184,6 +222,7 @@ def hand_off(
     *,
     copy: bool | Reason | None = None,
     will_not_write: bool = False,
+    request: Request | None = None,
     **changes: Any,
 ) -> Native:
     """`value` in the target's framework. `changes` are `plan`'s dtype, device, layout and shape."""
@@ -191,5 +230,7 @@ def hand_off(
         shared: Native | None = target.exporter.share(value, will_not_write)
         if shared is not None:
             return shared
+    if request and (repeated := _native.replay(value, None, *request)) is not None:
+        return repeated  # type: ignore[no-any-return]
     decision = plan(value, target, copy=copy, will_not_write=will_not_write, **changes)
-    return decision.run(False if copy is False else None)
+    return decision.run(False if copy is False else None, request)

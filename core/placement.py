@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tensorway.core import registry
+from tensorway.core import _native, registry
 from tensorway.core._native import Trait, View
 from tensorway.core.device import CPU, Device
 from tensorway.core.dtypes import DType
@@ -38,7 +38,16 @@ class Move:
                     f"{self.carrier.name} cannot fetch it from {view.device}: {'; '.join(unfit)}"
                 )
             value = self.carrier.receive(view)
-        return self.carrier.borrow(self.carrier.transfer(value, self.device))
+        moved = self.carrier.borrow(self.carrier.transfer(value, self.device))
+        _native.describe(moved, view._meaning)
+        return moved
+
+    def assign(self, view: View, destination: View) -> None:
+        """Writes dense host memory into a tensor on the device, of the same shape and dtype."""
+        self.carrier.require(view.dtype, view.shape)
+        if unfit := reasons_for(destination, self.carrier.refuses):
+            raise DeviceError(f"{self.carrier.name} cannot write to it on {self.device}: {'; '.join(unfit)}")
+        self.carrier.assign(self.carrier.receive(destination), self.carrier.receive(view))
 
 
 def plan_move(
@@ -53,7 +62,19 @@ def plan_move(
         return None
     if not target.reaches(wanted):
         raise DeviceError(f"cannot place a tensor on {wanted}: {_has(target)}")
-    for carrier in (source, target, *registry.loaded()):
+    return _find(here, wanted, source, target)
+
+
+def carrier_to(device: Device) -> Move:
+    return _find(CPU, device)
+
+
+def carrier_from(device: Device) -> Move:
+    return _find(device, CPU)
+
+
+def _find(here: Device, wanted: Device, *preferred: BaseBackend[Any] | None) -> Move:
+    for carrier in (*preferred, *registry.loaded()):
         if carrier and wanted in carrier.devices() and (here.on_host or here in carrier.devices()):
             return Move(carrier, wanted)
     raise DeviceError(

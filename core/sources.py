@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tensorway.core import _native, dtypes
 from tensorway.core._native import View
+from tensorway.core.dtypes import DType
 from tensorway.core.errors import ExchangeError, TensorwayError, UnsupportedError, type_name
 
 PYTHON_VALUES = (bool, int, float, complex, list, tuple, range)
@@ -97,8 +100,8 @@ def from_dlpack(value: Any) -> View:
     return view
 
 
-def from_python(value: Any) -> np.ndarray[Any, Any]:
-    """Nested lists or a scalar, with the dtype that NumPy picks for them."""
+def from_python(value: Any, wanted: DType | None = None) -> np.ndarray[Any, Any]:
+    """Nested lists or a scalar, in a dtype that holds them exactly, or as nearly as `wanted` needs."""
     kinds = _leaf_types(value)
     if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
         raise UnsupportedError("the list holds masked arrays, whose masks would be lost. Fill them first.")
@@ -110,10 +113,41 @@ def from_python(value: Any) -> np.ndarray[Any, Any]:
         ) from None
     except (TypeError, RuntimeError) as error:
         raise UnsupportedError(f"cannot make a tensor from this list: {error}") from error
-    # NumPy 2.4 rounds integers to float64, or keeps them as objects, when no integer dtype holds them all.
-    if array.size and array.dtype.kind in "fO" and all(issubclass(kind, int | np.integer) for kind in kinds):
-        raise UnsupportedError("the integers fit neither int64 nor uint64")
+    integers = [issubclass(kind, int | np.integer) for kind in kinds]
+    if not array.size or array.dtype.kind not in "fO" or not any(integers):
+        return array
+    # NumPy 2.4 rounds integers to float64, or keeps them as objects, beside a float or one above int64.
+    numeric = all(issubclass(kind, int | float | np.integer | np.floating) for kind in kinds)
+    if numeric and wanted in dtypes.FLOATS | dtypes.COMPLEX:
+        with suppress(OverflowError):
+            return array.astype(np.float64, copy=False)
+    if all(integers) or (numeric and wanted in dtypes.INTEGERS and not (abs(array) < 2**53).all()):
+        exact = np.array(value, object)
+        for dtype in (np.int64, np.uint64):
+            with suppress(OverflowError, ValueError):
+                return np.array([int(each) for each in exact.flat], dtype).reshape(exact.shape)
+        if all(integers):
+            raise UnsupportedError("the integers fit neither int64 nor uint64")
     return array
+
+
+def fits(numbers: np.ndarray[Any, Any], dtype: DType) -> bool:
+    """Whether an integer dtype holds the numbers exactly, or another holds them without overflow."""
+    if not numbers.size or dtype in dtypes.COMPLEX:
+        return True
+    if numbers.dtype.kind == "c":
+        return False
+    if dtype in dtypes.FLOATS:
+        finite = numbers[np.isfinite(numbers)]
+        info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+        # What lies within half a step of the largest value rounds to it.
+        limit = float(info.max) + 2.0 ** (info.maxexp - info.nmant - 2)
+        return not finite.size or max(float(finite.max()), -float(finite.min())) < limit
+    if numbers.dtype.kind == "f" and not (np.isfinite(numbers) & (numbers == np.trunc(numbers))).all():
+        return False
+    limits = None if dtype is dtypes.bool else ml_dtypes.iinfo(dtype.numpy)  # type: ignore[no-untyped-call]
+    low, high = (0, 1) if limits is None else (limits.min, limits.max)
+    return bool(low <= int(numbers.min()) and int(numbers.max()) <= high)
 
 
 def _leaf_types(value: object) -> set[type]:

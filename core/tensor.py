@@ -2,59 +2,159 @@
 
 from __future__ import annotations
 
-import pickle
-from typing import Any, SupportsIndex
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self, SupportsIndex
 
 import numpy as np
 
-from tensorway.core import _native, device, dlpack, dtypes, handoff, pickling, registry, shapes
-from tensorway.core._native import Exporter, Importer, View
+from tensorway.core import (
+    _native,
+    device,
+    dlpack,
+    dtypes,
+    following,
+    handoff,
+    memory,
+    pickling,
+    registry,
+    rewrites,
+    tensor_pickling,
+    views,
+    writes,
+)
+from tensorway.core._native import Exporter, Importer, View, replay
 from tensorway.core.backend import BaseBackend
 from tensorway.core.device import CPU, Device, DeviceLike
-from tensorway.core.dtypes import DTypeLike
-from tensorway.core.errors import ArgumentError, CopyRequiredError, ExchangeError, UnsupportedError, type_name
-from tensorway.core.info import TensorInfo
+from tensorway.core.dtypes import DType, DTypeLike
+from tensorway.core.errors import UnsupportedError
+from tensorway.core.info import TensorInfo, checked, create, info_of, notes
+from tensorway.core.memory import Requirements
+from tensorway.core.quant import Quant
 from tensorway.core.reasons import Reason
-from tensorway.core.shapes import ShapeLike
+from tensorway.core.shapes import Shape, ShapeLike
+
+
+@pickling.record
+@dataclass(frozen=True, slots=True)
+class TensorData:
+    """What C needs to read a tensor's storage. It owns nothing: keep the Tensor alive."""
+
+    address: int
+    shape: Shape
+    stride: Shape | None
+    dtype: DType
+    layout: str | None
+    device: Device
 
 
 class Tensor(View):
-    """Memory with a shape, a dtype and a device. It keeps the memory alive and does no arithmetic.
+    """Memory with a TensorInfo and a device. It keeps the memory alive and does no arithmetic.
 
-    Get one from `as_tensor`, `from_dlpack`, `empty` or `zeros`. `Tensor(info)` allocates
-    uninitialized memory laid out as the TensorInfo says.
+    `tensor` is shared, and wins over the other two. `info` alone allocates, and sets no values.
+    `array` alone is shared. With both, the array is shared if it is laid out as the info says, and
+    copied if only its strides differ. With none, the tensor is empty.
     """
 
     __slots__ = ()
     __module__ = "tensorway"
 
-    def __init__(self, info: TensorInfo) -> None:
-        if not isinstance(info, TensorInfo):
-            raise ArgumentError(
-                f"Tensor() takes a TensorInfo, not a {type_name(info)}. "
-                "To share a value, use tensorway.as_tensor."
-            )
-        super().__init__(_native.allocate(info.shape, info.dtype, info.stride))
+    def __init__(
+        self,
+        info: TensorInfo | None = None,
+        array: object = None,
+        tensor: object = None,
+        *,
+        device: DeviceLike = None,
+    ) -> None:
+        super().__init__(rewrites.construct(info, array, tensor, None if device is None else Device(device)))
+
+    @staticmethod
+    def from_buffer(info: TensorInfo, buffer: object, offset: int = 0) -> Tensor:
+        """The info on a Storage, bytes, mmap or shared memory, with its first element at `offset`."""
+        return _adopt(memory.from_buffer(info, buffer, offset))
+
+    @staticmethod
+    def wrap(
+        address: object,
+        info: TensorInfo,
+        *,
+        device: DeviceLike = "cpu",
+        owner: object = None,
+        release: Callable[[int], object] | None = None,
+        readonly: bool = False,
+    ) -> Tensor:
+        """The info on `info.mem_size` bytes at a raw address, which is trusted.
+
+        `owner` is held until the last view in any framework is gone; `release(address)` runs then, once.
+        """
+        return _adopt(memory.wrap(address, info, Device(device), owner, release, readonly))
+
+    @staticmethod
+    def from_requirements(requirements: Requirements, storage: object = None) -> Tensor:
+        """A tensor on new memory that meets the requirements, or on `storage` if that does."""
+        return _adopt(memory.from_requirements(requirements, storage))
+
+    @staticmethod
+    def create_following(info: TensorInfo) -> Tensor:
+        """A zeroed tensor whose `buffer` is one block: a header that holds the info, then the data."""
+        return _adopt(following.create_block(info))
+
+    @staticmethod
+    def from_following(buffer: object) -> Tensor:
+        """Opens a block made by `create_following`, without a copy. Nothing in it is trusted."""
+        return _adopt(following.open_block(buffer))
 
     @property
     def info(self) -> TensorInfo:
-        return TensorInfo.create_nd(self.shape, self.dtype, self.stride)
+        return self._info or info_of(View(self))
+
+    @property
+    def shape(self) -> Shape:
+        """The logical shape. A packed or YUV tensor is handed off in `info.storage_shape`."""
+        meaning = self._meaning
+        return meaning.form.shape if meaning and meaning.form else _native.storage_shape(self)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self.info.size if self._meaning else super().size
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the values take, gaps and padding left out."""
+        return self.info.nbytes if self._meaning else super().nbytes
+
+    @property
+    def mem_size(self) -> int:
+        """`info.mem_size`, but never past the end of the memory."""
+        return memory.mem_size(self, self.info)
+
+    @property
+    def layout(self) -> str | None:
+        return self._meaning.layout if self._meaning else None
 
     @property
     def device_id(self) -> int:
         return self.device.index
 
+    # Hand-offs
+
     def numpy(self, *, copy: bool | None = None, will_not_write: bool = False) -> np.ndarray[Any, Any]:
-        """As a NumPy array; see `tensorway.convert`."""
+        """The stored elements as a NumPy array; see `tensorway.convert`."""
         array: np.ndarray[Any, Any] = self._as("numpy", copy, will_not_write)
         return array
 
     def torch(self, *, copy: bool | None = None, will_not_write: bool = False) -> Any:
-        """As a torch.Tensor; see `tensorway.convert`."""
+        """The stored elements as a torch.Tensor; see `tensorway.convert`."""
         return self._as("torch", copy, will_not_write)
 
     def ort(self, *, copy: bool | None = None, will_not_write: bool = False) -> Any:
-        """As an onnxruntime.OrtValue; see `tensorway.convert`."""
+        """The stored elements as an onnxruntime.OrtValue; see `tensorway.convert`."""
         return self._as("ort", copy, will_not_write)
 
     def _as(self, target: str, copy: bool | None, will_not_write: bool) -> Any:
@@ -62,24 +162,132 @@ class Tensor(View):
         return handoff.hand_off(self, registry.backend(target), copy=copy, will_not_write=will_not_write)
 
     def tolist(self) -> Any:
-        """The values as nested Python lists, or as a scalar at rank 0."""
+        """The stored elements as nested Python lists, or as a scalar at rank 0."""
         unpack = Reason("tolist() was called", "copy", asked=True) if self.stride is None else None
         return handoff.hand_off(self, registry.backend("numpy"), copy=unpack).tolist()
 
-    def reshape(self, shape: ShapeLike) -> Tensor:
-        """A view with another shape, in which one length may be -1. It never copies."""
-        wanted = shapes.resolve_shape(shape, self)
-        view = shapes.reshaped(self, wanted)
-        if view is None:
-            raise CopyRequiredError(
-                f"no view of shape {wanted} exists on shape {self.shape} with byte strides {self.stride}. "
-                "tensorway.reshape copies when it must."
-            )
-        return TENSORS.adopt(view)
+    def export_data(self) -> TensorData:
+        info = self.info
+        layout = info.layout if info.format == "ND" else None
+        return TensorData(self.address, info.storage_shape, info.stride, info.dtype, layout, self.device)
+
+    # Views. They share this tensor's memory, and never copy.
+
+    def reshape(self, shape: ShapeLike, dtype: DTypeLike = None, *, layout: str | None = None) -> Tensor:
+        """Another shape, in which one length may be -1. With `dtype`, the same bytes read as that."""
+        if dtype is None and layout is None and self._meaning is None:
+            view = _native.reshape(self, shape)
+            if view is not None:
+                return view
+        return views.reshape(self, shape, dtype, layout)
+
+    def view(self, info: TensorInfo) -> Tensor:
+        """Another info at the same address. It only relabels, and must stay within the storage."""
+        return _adopt(memory.place(self, checked(info)))
+
+    def permute(self, axes: ShapeLike | str) -> Tensor:
+        """The axes in another order, given by number or as a layout."""
+        return _adopt(views.permute(View(self), axes))
+
+    def as_formular(self) -> Tensor:
+        return self.view(self.info.as_formular())
+
+    def select_roi(self, start: ShapeLike, shape: ShapeLike) -> Tensor:
+        """The region of that extent, from those indices."""
+        meaning = self._meaning
+        if meaning is None or meaning.fits_any_window:
+            return _native.region(self, start, shape)
+        return views.region(self, start, shape)
+
+    def select_batch(self, index: Any) -> Tensor:
+        """An index, a slice or an evenly spaced list along axis 0, which is kept."""
+        meaning = self._meaning
+        if (meaning is None or meaning.fits_any_window) and type(index) in views.ONE_RUN:
+            return _native.batch(self, index)
+        return views.batch(self, index)
+
+    def split_yuv(self) -> tuple[Tensor, Tensor]:
+        """Y as [N, H, W], and UV as [N, H/sv, W/sh, 2]."""
+        luma, chroma = views.split_yuv(View(self))
+        return _adopt(luma), _adopt(chroma)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return views.select(self, key)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    # New memory
+
+    def astype(self, dtype: DTypeLike, convert: bool = True, *, quant: Quant | None = None) -> Tensor:
+        """A new dense tensor of that dtype, with this one's values if `convert`.
+
+        A quantized tensor's values are the numbers that it stands for. With `quant`, the result is quantized.
+        """
+        done: Tensor | None = replay(self, None, "astype", dtype, quant, convert)
+        return _adopt(rewrites.astype(self, dtype, convert, quant)) if done is None else done
+
+    cast = astype
+
+    def clone(self, auto_copy: bool = True) -> Tensor:
+        """New memory with the same info, and with the same elements if `auto_copy`."""
+        return _adopt(rewrites.clone(View(self), auto_copy))
 
     def to(self, device: DeviceLike) -> Tensor:
         """Itself if it is on that device, and otherwise a copy there."""
         return TENSORS.to_device(self, device)
+
+    def to_host(self, to_contiguous: bool = False) -> Tensor:
+        """Itself if it is on the host, and dense when that is asked; otherwise a copy that is."""
+        tensor = self if self.device.on_host else self.to(CPU)
+        return tensor.astype(tensor.dtype) if to_contiguous and not tensor.info.is_contiguous else tensor
+
+    def to_layout(self, layout: str) -> Tensor:
+        """Dense, with its axes in that order: "NCHW" if they have labels, or else "NHWC->NCHW"."""
+        done: Tensor | None = replay(self, None, "to_layout", layout, None, None)
+        return _adopt(rewrites.to_layout(self, layout)) if done is None else done
+
+    def to_format(self, format: str, *, c0: int | None = None, expand_dims: str | None = None) -> Tensor:
+        """Dense, and packed in that format, with zero padding. "ND" unpacks."""
+        done: Tensor | None = replay(self, None, "to_format", format, c0, expand_dims)
+        return _adopt(rewrites.to_format(self, format, c0, expand_dims)) if done is None else done
+
+    # Writes
+
+    def copy_to(self, dst: object) -> None:
+        """Copies the stored elements to any framework's tensor whose info matches."""
+        if dst is None or replay(self, dst, "copy_to", None, None, None) is None:
+            writes.into(writes.copy_to, self, dst, ("copy_to", None, None, None))
+
+    def cast_to(self, dst: object) -> None:
+        """Gives `dst` these values, in its own dtype, strides, labels, format, quantization and device."""
+        if dst is None or replay(self, dst, "cast_to", None, None, None) is None:
+            writes.into(writes.cast_to, self, dst, ("cast_to", None, None, None))
+
+    def set_data(self, values: object) -> None:
+        """Sets every element, from values of this shape or a flat run. If any does not fit, none is set."""
+        writes.set_data(self, values)
+
+    def set_zero(self) -> None:
+        """Sets the elements' bits to zero, and nothing else in the storage."""
+        writes.set_zero(self)
+
+    def set_shape(self, shape: ShapeLike) -> None:
+        """Changes this handle's shape. Memory that is too small is replaced, if tensorway allocated it."""
+        _native.become(self, views.resized(View(self), shape))
+
+    def close(self) -> None:
+        """Drops this handle's share of the memory. Views that it handed out stay valid."""
+        _native.close(self)
+
+    # Protocols
+
+    def __enter__(self) -> Self:
+        View(self)  # raises if closed
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
     def __dlpack__(
         self,
@@ -103,45 +311,40 @@ class Tensor(View):
             raise UnsupportedError("a tensor of rank 0 has no len()")
         return self.shape[0]
 
-    def __bool__(self) -> bool:
+    def _value(self, what: str) -> Any:
         if self.size != 1:
-            raise UnsupportedError(f"a tensor of {self.size} elements has no truth value")
-        return bool(self.reshape(()).tolist())
+            raise UnsupportedError(f"a tensor of {self.size} elements has no {what}")
+        plain = self.to_format("ND")
+        return (plain.astype(dtypes.float32) if plain.info.quant else plain).reshape(()).tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self._value("truth value"))
+
+    # Without these two, Python would read the buffer as the text of a number.
+    def __int__(self) -> int:
+        return int(self._value("single value"))
+
+    def __float__(self) -> float:
+        return float(self._value("single value"))
 
     def __copy__(self) -> Tensor:
-        return handoff.hand_off(self, TENSORS, copy=Reason("the tensor was copied", "copy", asked=True))
+        return self.astype(self.dtype) if self._info is None else self.clone()
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.__copy__()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        if not self.device.on_host:
-            raise UnsupportedError(f"cannot pickle a tensor on {self.device}. Move it with .to('cpu') first.")
-        gather = Reason("a view is pickled as its own elements", "copy", asked=True)
-        dense = self if self.info.is_contiguous else handoff.hand_off(self, TENSORS, copy=gather)
-        raw = _native.to_ndarray(_native.review(dense, [dense.nbytes], dtypes.uint8))
-        data = pickle.PickleBuffer(raw.data) if int(protocol) >= 5 else raw.tobytes()
-        return pickling.reduce("Tensor", shape=self.shape, dtype=self.dtype.name, data=data)
+        return tensor_pickling.reduce(self, int(protocol))
 
     def __repr__(self) -> str:
-        notes = [f"shape={self.shape}", f"dtype={self.dtype}", f"device={self.device}"]
-        if not self.info.is_contiguous:
-            notes.append(f"stride={self.stride}")
-        if self.readonly:
-            notes.append("readonly")
-        return f"Tensor({', '.join(notes)})"
+        if self.closed:
+            return "Tensor(closed)"
+        parts = notes(self.info)
+        parts.insert(2, f"device={self.device}")
+        return f"Tensor({', '.join(parts + ['readonly'] * self.readonly)})"
 
 
-@pickling.restorer("Tensor")
-def _restore(shape: ShapeLike, dtype: str, data: Any) -> Tensor:
-    info, raw = TensorInfo.create_nd(shape, dtype), memoryview(data)
-    if raw.nbytes != info.nbytes:
-        raise ExchangeError(
-            f"the pickle is damaged: {info} needs {info.nbytes} bytes, and it holds {raw.nbytes}"
-        )
-    tensor = Tensor(info)
-    memoryview(tensor.buffer)[:] = raw.tobytes() if not raw.nbytes else raw.cast("B")
-    return tensor
+_native.define_tensor(Tensor)
 
 
 class TensorBackend(BaseBackend[Tensor]):
@@ -156,7 +359,7 @@ class TensorBackend(BaseBackend[Tensor]):
         return isinstance(value, Tensor)
 
     def borrow(self, value: Tensor) -> View:
-        return value
+        return View(value)  # with the storage's shape, and safe from a later close() or set_shape()
 
     def adopt(self, view: View) -> Tensor:
         tensor: Tensor = self.exporter.adopt(view)
@@ -171,19 +374,24 @@ class TensorBackend(BaseBackend[Tensor]):
 
 TENSORS = TensorBackend()
 registry.register(TENSORS)
+_adopt: Callable[[View], Tensor] = TENSORS.exporter.adopt
 
 
-def _allocate(shape: ShapeLike, dtype: DTypeLike, where: DeviceLike, zeroed: bool) -> Tensor:
-    view = _native.allocate(shapes.integers(shape, "shape"), dtypes.dtype(dtype), zeroed=zeroed)
-    tensor = TENSORS.adopt(view)
-    return tensor if Device(where) == CPU else tensor.to(where)
+def _allocate(
+    shape: ShapeLike, dtype: DTypeLike, where: DeviceLike, layout: str | None, zeroed: bool
+) -> Tensor:
+    return _adopt(memory.allocate(create(shape, dtype, None, layout), Device(where), zeroed=zeroed))
 
 
-def empty(shape: ShapeLike, dtype: DTypeLike = "float32", *, device: DeviceLike = "cpu") -> Tensor:
+def empty(
+    shape: ShapeLike, dtype: DTypeLike = "float32", *, device: DeviceLike = "cpu", layout: str | None = None
+) -> Tensor:
     """A new dense tensor, aligned to 64 bytes, whose values are not set."""
-    return _allocate(shape, dtype, device, zeroed=False)
+    return _allocate(shape, dtype, device, layout, zeroed=False)
 
 
-def zeros(shape: ShapeLike, dtype: DTypeLike = "float32", *, device: DeviceLike = "cpu") -> Tensor:
+def zeros(
+    shape: ShapeLike, dtype: DTypeLike = "float32", *, device: DeviceLike = "cpu", layout: str | None = None
+) -> Tensor:
     """A new dense tensor, aligned to 64 bytes, whose bytes are all zero."""
-    return _allocate(shape, dtype, device, zeroed=True)
+    return _allocate(shape, dtype, device, layout, zeroed=True)

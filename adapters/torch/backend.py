@@ -44,6 +44,14 @@ def native_device(where: Device) -> torch.device:
     return torch.device("cpu") if where == CPU else torch.device("cuda", where.index)
 
 
+def _pin(value: torch.Tensor) -> None:
+    """Makes the storage refuse to be resized, as by resize_ or out=, which would free it under its views.
+
+    In PyTorch 2.13 nothing but numpy() does that.
+    """
+    torch.empty(0, dtype=torch.uint8, device="cpu").set_(value.untyped_storage()).numpy()
+
+
 class TorchBackend(BaseBackend[torch.Tensor]):
     name = "torch"
     dtypes = frozenset(_TO_TORCH)
@@ -67,6 +75,7 @@ class TorchBackend(BaseBackend[torch.Tensor]):
             complex_vetoes=(torch.Tensor.is_conj,),
             is_tracked=attrgetter("requires_grad"),
             bounds=(torch.UntypedStorage.nbytes, torch.UntypedStorage.data_ptr),
+            pin=(torch.UntypedStorage.resizable, torch.Tensor.numpy, _pin),
         ),
     )
 
@@ -128,6 +137,10 @@ class TorchBackend(BaseBackend[torch.Tensor]):
             tensor = from_dlpack(TENSORS.adopt(view))  # passes PyTorch's current stream
         return tensor if view.dtype is dtype else tensor.view(_TO_TORCH[dtype])
 
+    def pin(self, value: torch.Tensor) -> None:
+        if value.is_cpu and value.untyped_storage().resizable():
+            _pin(value)
+
     def devices(self) -> Sequence[Device]:
         return (CPU, *(Device(_GPU_KIND, index) for index in range(torch.cuda.device_count())))
 
@@ -140,9 +153,17 @@ class TorchBackend(BaseBackend[torch.Tensor]):
         except RuntimeError as error:
             raise DeviceError(f"cannot move the tensor to {device}: {error}") from error
 
+    def assign(self, destination: torch.Tensor, values: torch.Tensor) -> None:
+        try:
+            destination.copy_(values)
+        except RuntimeError as error:
+            raise DeviceError(f"cannot write to the tensor on {destination.device}: {error}") from error
+
 
 def _plain_dtype(value: torch.Tensor) -> DType:
     """The value's dtype, provided that its memory is its whole meaning."""
+    if torch.nn.parameter.is_lazy(value):
+        raise UnsupportedError("the torch parameter is not initialized yet. Run its module once first.")
     if value.is_nested:
         raise UnsupportedError("a nested torch tensor is ragged. Pad it with torch.nested.to_padded_tensor.")
     if value.layout is not torch.strided:

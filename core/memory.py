@@ -1,0 +1,174 @@
+"""Puts an info on memory: new, a buffer's, or at a raw address."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tensorway.core import _native, containers, device, dtypes, handoff, pickling, placement, shapes
+from tensorway.core._native import Storage, Trait, View
+from tensorway.core.device import CPU, Device, DeviceLike
+from tensorway.core.errors import ArgumentError, DeviceError, OutOfMemoryError, type_name
+from tensorway.core.info import TensorInfo, checked
+from tensorway.core.shapes import integer
+from tensorway.core.view_errors import OutOfRangeError
+
+ALIGNMENT = 64
+_MAX_BYTES = 2**59
+
+
+def _checked_alignment(alignment: int) -> int:
+    alignment = integer(alignment, "alignment")
+    if not 1 <= alignment <= 2**30 or alignment & (alignment - 1):
+        raise ArgumentError(f"an alignment is a power of two up to 2**30, not {alignment}")
+    return alignment
+
+
+@pickling.record
+@dataclass(frozen=True, init=False, slots=True)
+class Requirements:
+    """What a tensor needs of its memory: `mem_size` bytes on `device`, at a multiple of `alignment`."""
+
+    info: TensorInfo
+    device: Device
+    alignment: int
+
+    def __init__(self, info: TensorInfo, device: DeviceLike = "cpu", alignment: int = ALIGNMENT) -> None:
+        object.__setattr__(self, "info", checked(info))
+        object.__setattr__(self, "device", Device(device))
+        object.__setattr__(self, "alignment", _checked_alignment(alignment))
+
+    @property
+    def mem_size(self) -> int:
+        return self.info.mem_size
+
+
+def allocatable(size: int) -> int:
+    if size > _MAX_BYTES:
+        raise OutOfMemoryError(f"cannot allocate {size} bytes")
+    return size
+
+
+def _new_bytes(size: int, where: Device, alignment: int, zeroed: bool) -> View:
+    allocatable(size)
+    if where is CPU or where == CPU:
+        return _native.whole(_native.allocate_storage(size, zeroed, max(alignment, ALIGNMENT)))
+    # A framework allocates there, at an alignment of its own choosing.
+    move = placement.carrier_to(where)
+    block = move.carry(_new_bytes(size + alignment, CPU, 1, zeroed=True))
+    return narrowed(_native.review(block, [size], dtypes.uint8, offset=-block.address % alignment), block)
+
+
+def narrowed(raw: View, owner: object) -> View:
+    """The same bytes on a Storage that is just those bytes. `owner` must keep them alive."""
+    where = device.to_dlpack(raw.device)
+    return _native.whole(_native.borrow_storage(raw.address, raw.size, where, raw.readonly, owner))
+
+
+def new_storage(size: int, *, device: DeviceLike = "cpu", alignment: int = ALIGNMENT) -> Storage:
+    """What `Storage(...)` calls."""
+    if (size := integer(size, "size")) < 0:
+        raise ArgumentError(f"a size is 0 or more, not {size}")
+    return _new_bytes(size, Device(device), _checked_alignment(alignment), zeroed=True).buffer
+
+
+def place(base: View, info: TensorInfo, offset: int = 0) -> View:
+    """The info, with its first element that many bytes from the base's. It stays within the storage."""
+    view = _native.review(base, info.storage_shape, info.dtype, info.stride, offset=offset)
+    _native.describe(view, info._meaning, info)
+    return view
+
+
+def allocate(
+    info: TensorInfo,
+    where: Device = CPU,
+    alignment: int = ALIGNMENT,
+    zeroed: bool = False,
+    filled: bool = False,
+) -> View:
+    """Gaps and padding are zeroed, so that no stale bytes leave with them, unless all will be `filled`."""
+    size = info.mem_size
+    zeroed = zeroed or (size != info.nbytes and not filled)
+    return place(_new_bytes(size, where, alignment, zeroed), info, -info._layout.low)
+
+
+def bytes_of(buffer: Any) -> View:
+    """The bytes of a Storage, a SharedMemory, or any dense buffer or tensor."""
+    if isinstance(buffer, Storage):
+        return _native.whole(buffer)
+    shared_memory = sys.modules.get("multiprocessing.shared_memory")
+    if shared_memory and isinstance(buffer, shared_memory.SharedMemory):
+        if buffer.buf is None:
+            raise ArgumentError("the shared memory is closed")
+        raw = bytes_of(buffer.buf)
+        # A tuple is released from its end, so the segment is no longer in use when it closes itself.
+        return narrowed(raw, (buffer, raw))
+    if not isinstance(buffer, bytes | bytearray) and not containers.is_tensor(buffer):
+        raise ArgumentError(f"a {type_name(buffer)} is not a buffer")
+    view = handoff.borrow(buffer).view
+    if _native.traits(view) & (Trait.NOT_DENSE | shapes.ENCODINGS):
+        raise ArgumentError(
+            f"the buffer must be plain, contiguous bytes, and this {type_name(buffer)} is not"
+        )
+    raw = _native.review(view, [view.nbytes], dtypes.uint8)
+    return raw if raw.size == raw.buffer.size else narrowed(raw, raw.buffer)
+
+
+def from_buffer(info: TensorInfo, buffer: object, offset: int) -> View:
+    layout, offset = checked(info)._layout, integer(offset, "offset")
+    raw = bytes_of(buffer)
+    if offset + layout.low < 0 or offset + layout.high > raw.size:
+        raise OutOfRangeError(
+            f"{info} at offset {offset} needs bytes {offset + layout.low} to {offset + layout.high}, "
+            f"but the buffer has {raw.size}"
+        )
+    return place(raw, info, offset)
+
+
+def from_requirements(needs: Requirements, storage: object) -> View:
+    if not isinstance(needs, Requirements):
+        raise ArgumentError(f"expected Requirements, got a {type_name(needs)}")
+    if storage is None:
+        return allocate(needs.info, needs.device, needs.alignment)
+    raw = bytes_of(storage)
+    if raw.device != needs.device:
+        raise DeviceError(f"the storage is on {raw.device}, but {needs.device} is required")
+    if raw.size < needs.mem_size:
+        raise OutOfRangeError(
+            f"the storage is too small: it has {raw.size} bytes, and {needs.mem_size} are required"
+        )
+    if raw.address % needs.alignment:
+        raise ArgumentError(f"the storage at {raw.address:#x} is not aligned to {needs.alignment} bytes")
+    return place(raw, needs.info, -needs.info._layout.low)
+
+
+def wrap(
+    address: Any,
+    info: TensorInfo,
+    where: Device,
+    owner: object,
+    release: Callable[[int], object] | None,
+    readonly: bool,
+) -> View:
+    if isinstance(address, ctypes.c_void_p | ctypes._Pointer):
+        address = ctypes.cast(address, ctypes.c_void_p).value or 0
+    address, size = integer(address, "address", limit=2**64), checked(info).mem_size
+    start = address + info._layout.low
+    if size > _MAX_BYTES or not (1 if size else 0) <= start <= 2**64 - 1 - size:
+        raise ArgumentError(f"{info} cannot lie at the address {address:#x}")
+    if release is not None and not callable(release):
+        raise ArgumentError(f"release is a function of the address, not a {type_name(release)}")
+    # Nothing fails from here on: memory that is refused stays the caller's to release.
+    call = release and partial(release, address)
+    storage = _native.borrow_storage(start, size, device.to_dlpack(where), bool(readonly), owner, call)
+    return place(_native.whole(storage), info, address - start)
+
+
+def mem_size(view: View, info: TensorInfo) -> int:
+    """The info's, cut off where the memory ends."""
+    storage = view.buffer
+    return max(min(info.mem_size, storage.address + storage.size - _native.span(view)[0]), 0)

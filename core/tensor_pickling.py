@@ -1,0 +1,44 @@
+"""How a Tensor is pickled: its own elements, dense, and its info."""
+
+from __future__ import annotations
+
+import pickle
+from typing import TYPE_CHECKING, Any
+
+from tensorway.core import _native, dtypes, memory, pickling, registry, shapes, writes
+from tensorway.core._native import View
+from tensorway.core.errors import ExchangeError, UnsupportedError
+from tensorway.core.info import create, stored_fields
+
+if TYPE_CHECKING:
+    from tensorway.core.tensor import Tensor
+
+
+def reduce(tensor: Tensor, protocol: int) -> tuple[Any, ...]:
+    if not tensor.device.on_host:
+        raise UnsupportedError(f"cannot pickle a tensor on {tensor.device}. Move it with .to('cpu') first.")
+    info, view = tensor.info, View(tensor)
+    if not info.is_contiguous:
+        view = memory.allocate(info.ascontiguous())
+        writes.copy_to(View(tensor), view, writes.called("pickle.dumps"))
+    # Strides that were given in an info are kept. Those of a view say only where it was cut from.
+    if tensor._info is None or shapes.may_overlap_itself(View(tensor)):
+        info = info.ascontiguous()
+    raw = _native.to_ndarray(_native.review(view, [view.nbytes], dtypes.uint8))
+    data = pickle.PickleBuffer(raw.data) if protocol >= 5 else bytearray(raw.data)
+    return pickling.reduce("Tensor", **stored_fields(info), data=data)
+
+
+@pickling.restorer("Tensor")
+def _restore(data: Any, **fields: Any) -> Any:
+    info, raw = create(**fields), memory.bytes_of(data)
+    dense = info.ascontiguous()
+    if raw.size != dense.mem_size:
+        raise ExchangeError(
+            f"the pickle is damaged: {info} needs {dense.mem_size} bytes, and it holds {raw.size}"
+        )
+    view = memory.place(raw, dense)
+    if info != dense:
+        stored, view = view, memory.allocate(info)
+        writes.copy_to(stored, view, writes.called("pickle.loads"))
+    return registry.backend("tensorway").adopt(view)

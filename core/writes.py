@@ -1,0 +1,188 @@
+"""Writes into memory that exists: copy_to, cast_to, set_data and set_zero, on any device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from tensorway.core import (
+    _native,
+    containers,
+    copies,
+    dtypes,
+    handoff,
+    memory,
+    placement,
+    programs,
+    shapes,
+    sources,
+)
+from tensorway.core import meaning as meanings
+from tensorway.core._native import Program, Trait, View
+from tensorway.core.copies import Request
+from tensorway.core.device import CPU
+from tensorway.core.errors import ArgumentError, type_name
+from tensorway.core.info import TensorInfo, info_of, mismatch
+from tensorway.core.meaning import PLAIN
+from tensorway.core.reasons import Reason, reasons_for
+from tensorway.core.shapes import Shape
+
+_UNWRITABLE = Trait.PRODUCER_COPY | shapes.ENCODINGS & ~Trait.UNPACKED
+_OVERLAP = Reason("the source overlaps the destination", "overlap", asked=True)
+
+
+def writable(value: object) -> View:
+    """The memory of any framework's tensor, if each element can be written on its own."""
+    if isinstance(value, np.generic) or not (
+        isinstance(value, bytes | bytearray) or containers.is_tensor(value)
+    ):
+        raise ArgumentError(f"a {type_name(value)} is not a tensor that can be written to")
+    view = handoff.borrow(value).view
+    if view.readonly and view.size:
+        raise ArgumentError("cannot write to the tensor: it is read-only")
+    if problems := reasons_for(view, _UNWRITABLE):
+        raise ArgumentError(f"cannot write to the tensor: {'; '.join(problems)}")
+    if shapes.may_overlap_itself(view):
+        raise ArgumentError(
+            "cannot write to the tensor: its elements overlap in memory, as in a broadcast view"
+        )
+    return view
+
+
+def _dense_like(view: View, zeroed: bool = False) -> View:
+    fresh = _native.allocate(view.shape, view.dtype, zeroed=zeroed)
+    _native.describe(fresh, view._meaning)
+    return fresh
+
+
+def called(verb: str) -> list[Reason]:
+    return [Reason(f"{verb} was called", "copy", asked=True)]
+
+
+def write(
+    source: View, destination: View, planner: Callable[[View, View], Program], why: list[Reason]
+) -> Program | None:
+    """Runs the planner's program between any two tensors. Returns it if it ran on just those two."""
+    given = source, destination
+    if not source.device.on_host:
+        source = placement.carrier_from(source.device).carry(source)
+    if not destination.device.on_host:
+        destination = _dense_like(destination, zeroed=True)
+    program = planner(source, destination)
+    if shapes.overlap(source, destination):
+        apart = _dense_like(source)
+        programs.for_storage(source, apart).run(source, apart)
+        copies.record([_OVERLAP], source.nbytes)
+        source, program = apart, planner(apart, destination)
+    program.run(source, destination)
+    if destination is not given[1]:
+        placement.carrier_to(given[1].device).assign(destination, given[1])
+    copies.record(why, destination.nbytes)
+    return program if source is given[0] and destination is given[1] else None
+
+
+def _unquantized(view: View) -> View:
+    old, plain = view._meaning or PLAIN, View(view)
+    _native.describe(plain, meanings.meaning(old.layout, None, old.form, old.expand_dims))
+    return plain
+
+
+def copy_to(source: View, destination: View, why: list[Reason]) -> Program | None:
+    have, want = info_of(source), info_of(destination)
+    if field := mismatch(have, want):
+        raise ArgumentError(
+            f"cannot copy {have} to {want}: they differ in {field}."
+            + ("" if field == "shape" else " cast_to converts.")
+        )
+    return write(_unquantized(source), _unquantized(destination), programs.for_values, why)
+
+
+def _order(have: TensorInfo, want: TensorInfo) -> Shape | None:
+    """The source axis of each destination axis, by label where both have the same letters."""
+    order = None
+    if have.layout and want.layout and sorted(have.layout) == sorted(want.layout):
+        order = tuple(map(have.layout.index, want.layout))
+    elif shapes.labels_conflict(have.layout, want.layout):
+        raise ArgumentError(f"cannot cast {have} to {want}: their layouts name different axes")
+    if tuple(have.shape[axis] for axis in order or range(have.rank)) != want.shape:
+        raise ArgumentError(f"cannot cast {have} to {want}: they differ in shape")
+    return order
+
+
+def cast_to(source: View, destination: View, why: list[Reason]) -> Program | None:
+    order = _order(info_of(source), info_of(destination))
+    return write(source, destination, partial(programs.for_values, order=order), why)
+
+
+def into(
+    action: Callable[[View, View, list[Reason]], Program | None], tensor: View, dst: object, request: Request
+) -> None:
+    """Does copy_to or cast_to, and remembers how."""
+    source, destination = View(tensor), writable(dst)
+    if program := action(source, destination, called(str(request[0]))):
+        _native.remember(request, tensor, dst, program, source, destination, None, copies.TRACES)
+
+
+def converted(tensor: View, source: View, info: TensorInfo, request: Request) -> View:
+    """New dense memory, on the source's device, with its values. `source` is the tensor, or it relabelled."""
+    fresh = memory.allocate(info, CPU if source.device.on_host else source.device, filled=True)
+    _native.describe(fresh, info._meaning)
+    if program := cast_to(source, fresh, called(str(request[0]))):
+        _native.remember(
+            request, tensor, None, program, source, fresh, _native.exporters["tensorway"], copies.TRACES
+        )
+    return fresh
+
+
+def set_zero(tensor: View) -> None:
+    view = writable(tensor)
+    if view.device.on_host:
+        programs.for_zeros(view).run(view, view)
+    else:
+        placement.carrier_to(view.device).assign(_dense_like(view, zeroed=True), view)
+
+
+def set_data(tensor: View, values: object) -> None:
+    destination = writable(tensor)
+    want = info_of(destination)
+    source = handoff.borrow(values, None if want.quant else want.dtype).view
+    if source._meaning and (source._meaning.form or source._meaning.quant or source._meaning.layout):
+        if not (source._meaning.form or source._meaning.quant):
+            _check_range(source, destination)
+        cast_to(source, destination, called("set_data"))
+        return
+    if source.dtype is want.dtype or source.dtype in dtypes.INTEGERS:  # stored codes, as numpy() shows them
+        destination = _unquantized(destination)
+    _check_range(source, destination)
+    # Subsampled frames have fewer samples than elements, so they are given as they are stored.
+    logical = want._form is None or want._form.samples == want.size
+    if logical and source.shape in (want.shape, (want.size,)):
+        shape = want.shape
+    elif source.shape in (want.storage_shape, (want.storage_size,)):
+        shape = want.storage_shape
+        if (destination._meaning or PLAIN).quant:
+            raise ArgumentError(f"values to be quantized come in the shape {want.shape}, not {source.shape}")
+        _native.describe(destination, None)
+    else:
+        shape = want.shape if logical else want.storage_shape
+        raise ArgumentError(
+            f"cannot set {want} from values of shape {source.shape}. "
+            f"Give the shape {shape}, or a flat run of {np.prod(shape, dtype=int)} values."
+        )
+    # Only pairs of float4 with gaps have no view of that shape.
+    shaped = _native.reshape_view(source, shape)
+    if shaped is None:
+        shaped = sources.from_array(handoff.as_numbers(source).reshape(shape))
+    write(shaped, destination, programs.for_values, called("set_data"))
+
+
+def _check_range(source: View, destination: View) -> None:
+    if source.dtype is not destination.dtype and not (destination._meaning or PLAIN).quant:
+        programs.check_cast(source.dtype, destination.dtype)
+        if not sources.fits(handoff.as_numbers(source), destination.dtype):
+            raise ArgumentError(
+                f"some of the {source.dtype} values do not fit {destination.dtype}, so none was written. "
+                "cast_to would wrap or saturate them."
+            )
