@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: setup demo test test-downloads sanitize lint format bench docs clean
+.PHONY: setup demo test test-downloads sanitize fuzz lint format bench docs clean
 
 setup: $(READY)
 
@@ -22,8 +22,15 @@ test: $(READY)
 test-downloads: $(READY)
 	$(BIN)/pytest -q -m download
 
+# AddressSanitizer holds freed memory back, so the resident size means nothing under it.
+# ThreadSanitizer has a thread of its own, and allows no new ones after a fork.
 sanitize: $(READY)
-	bash .ci/sanitize $(BIN)/python
+	bash .ci/sanitize address $(BIN)/python -m pytest -q --capture=sys tests/core tests/adapters tests/api -k 'not resident_size'
+	bash .ci/sanitize thread $(BIN)/python -m pytest -q --capture=sys tests/core/test_threads.py -k 'not after_fork'
+
+fuzz: $(READY)
+	$(BIN)/pip install --quiet atheris
+	for name in fuzz/*.py; do bash .ci/sanitize address $(BIN)/python $$name -max_total_time=600 || exit; done
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -36,7 +43,7 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 bench: $(READY)
-	for name in handoff model memory; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in handoff model memory views kernel sweep scaling; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 docs: $(READY)
 	$(BIN)/python docs/tables.py

@@ -70,7 +70,7 @@ def normalize(shape):
     blob.scalefactor, blob.mean, blob.size = gains, [255 * each for each in MEAN], shape[1::-1]
     peers = {
         "NumPy": "numpy_way()",
-        "PyTorch": "t.permute(2, 0, 1).to(torch.float32, memory_format=torch.contiguous_format).mul_(g).add_(b)",
+        "PyTorch": "t.permute(2, 0, 1).float(memory_format=torch.contiguous_format).mul_(g).add_(b)",
         "OpenCV dnn": "cv2.dnn.blobFromImageWithParams(a, blob)",
         "OpenCV": "opencv_way()",
     }

@@ -236,12 +236,12 @@ class TensorInfo:
             raise ArgumentError(f"an info has no field {min(unknown)!r}. The fields are: {', '.join(old)}.")
         if self.c0 == packing.default_c0(self.dtype) or fields.get("format", self.format) != self.format:
             old["c0"] = None
-        new = old | fields
-        dense = create(**dict(new, stride=fields.get("stride")))
+        unpadded: dict[str, Any] = old | {"stride": None} | fields
+        dense = create(**unpadded)
         if "stride" in fields or self == self.ascontiguous():
             return dense
         if (len(dense.storage_shape), dense.dtype.bits) == (len(self.storage_shape), self.dtype.bits):
-            return create(**new)
+            return create(**old | fields)
         if self.is_contiguous:
             return dense
         raise ArgumentError(f"the strides of {self} do not apply to {dense}. Pass stride= too.")

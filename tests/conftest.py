@@ -1,6 +1,8 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tensorway.core import programs
+
 pytest.register_assert_rewrite("support")
 
 settings.register_profile(
@@ -12,3 +14,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(params=programs.instruction_sets())
+def instruction_set(request):
+    """Runs a test on each path of the kernel that this CPU has."""
+    programs.use_instruction_set(request.param)
+    yield request.param
+    programs.use_instruction_set(programs.instruction_sets()[-1])

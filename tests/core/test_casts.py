@@ -14,6 +14,8 @@ import tensorway as tw
 
 from support.frameworks import COMPLEX, DTYPES, FLOAT8, INTEGERS, SUB_BYTE, assert_same, np_dtype, sample
 
+pytestmark = pytest.mark.usefixtures("instruction_set")
+
 NARROW = ["float16", "bfloat16", *FLOAT8, "float4_e2m1fn"]
 ALL_INTEGERS = [*INTEGERS, "int4", "uint4", "int2", "uint2"]
 

@@ -106,6 +106,9 @@ class BoardBackend(BaseBackend):
     def transfer(self, value, device):
         return Board(value.array.copy(), device)
 
+    def assign(self, destination, values):
+        destination.array[...] = values.array
+
 
 @pytest.fixture
 def _board(monkeypatch):
@@ -134,3 +137,17 @@ def test_a_backend_carries_tensors_to_its_device_and_back():
         tw.to_device(board, "cpu", copy=False)
     with pytest.raises(tw.DeviceError, match="device='cpu'"):
         tw.convert(board, "numpy")
+
+
+@pytest.mark.usefixtures("_board")
+def test_described_tensors_are_allocated_and_written_on_a_device():
+    values = np.arange(6, dtype=np.float32).reshape(2, 3)
+    info = tw.TensorInfo.create_nd((3, 2), "int8", (8, 1), layout="WH", quant=tw.Quant(0.5))
+    there = tw.Tensor.from_requirements(tw.Requirements(info, "ext_dev:5", alignment=256))
+    assert (there.device, there.info, there.address % 256, there.mem_size) == ("ext_dev:5", info, 0, 24)
+    tw.as_tensor(values).reshape((2, 3), layout="HW").cast_to(there)
+    there[0].set_zero()
+    values[:, 0] = 0
+    assert (there.to_host().info, there.to_host().tolist()) == (info.ascontiguous(), (2 * values.T).tolist())
+    result = there.clone().to_layout("HW").astype("float32")
+    assert (result.device, result.to_host().tolist()) == ("ext_dev:5", values.tolist())
