@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import operator
 from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tensorway.core import registry, sources
@@ -32,9 +33,12 @@ def is_container(value: object) -> bool:
     )
 
 
-def map_tensors(function: Callable[[Any], Any], value: object) -> Any:
-    """The same structure with `function` applied to each tensor; once, if it appears twice."""
-    return _Walk(function).visit(value, 0)
+def map_tensors(function: Callable[[Any], Any], value: object, reuses: bool = False) -> Any:
+    """The same structure with `function` applied to each tensor; once, if it appears twice.
+
+    With `reuses`, a container in which nothing changes is itself, so that changes to it reach its owner.
+    """
+    return _Walk(function, reuses).visit(value, 0)
 
 
 def tensors_in(value: object) -> list[Any]:
@@ -44,13 +48,37 @@ def tensors_in(value: object) -> list[Any]:
         found.append(leaf)
         return leaf
 
-    map_tensors(collect, value)
+    map_tensors(collect, value, reuses=True)
     return found
 
 
+def _refilled(original: Any, contents: object, items: Iterable[tuple[Any, Any]]) -> Any:
+    """A copy keeps what a subclass of dict or list carries: a default factory, a tokenizer's encodings."""
+    twin = copy.copy(original)
+    try:
+        for key, item in items:
+            twin[key] = item
+    except (TypeError, NotImplementedError):  # an immutable one
+        return type(original)(contents)
+    if getattr(original, "__dict__", None) is original:  # its keys are its attributes
+        twin.__dict__ = twin
+    return twin
+
+
+def _tuple_like(original: tuple[Any, ...], children: list[Any]) -> Any:
+    """A subclass's constructor may take any arguments, so it is passed by."""
+    try:
+        twin = tuple.__new__(type(original), children)
+    except TypeError:  # one made in C, such as torch.return_types.max
+        return type(original)(children)
+    getattr(twin, "__dict__", {}).update(getattr(original, "__dict__", {}))
+    return twin
+
+
 class _Walk:
-    def __init__(self, function: Callable[[Any], Any]) -> None:
+    def __init__(self, function: Callable[[Any], Any], reuses: bool) -> None:
         self.function = function
+        self.reuses = reuses
         # The original is kept beside its result so that its id cannot be reused.
         self.done: dict[int, tuple[object, Any]] = {}
         self.path: list[object] = []
@@ -87,31 +115,29 @@ class _Walk:
     def _rebuild(self, value: Any, depth: int) -> Any:
         if isinstance(value, Mapping | Outputs):
             items = {key: self._child(key, item, depth) for key, item in value.items()}
+            if self.reuses and all(items[key] is item for key, item in value.items()):
+                return value
             if isinstance(value, Outputs):
                 return Outputs.from_items(items)
-            if type(value) is dict or not isinstance(value, dict | UserDict):
-                return items
-            # A copy keeps what the subclass carries: a default factory, a tokenizer's encodings.
-            mapping = copy.copy(value)
-            for key, item in items.items():
-                mapping[key] = item
-            return mapping
+            plain = type(value) is dict or not isinstance(value, dict | UserDict)
+            return items if plain else _refilled(value, items, items.items())
         if isinstance(value, list | tuple):
             children = [self._child(index, item, depth) for index, item in enumerate(value)]
-            if type(value) is list:
-                return children
-            if isinstance(value, list):
-                sequence = copy.copy(value)
-                sequence[:] = children
-                return sequence
-            if all(new is old for new, old in zip(children, value, strict=True)):
+            if (self.reuses or isinstance(value, tuple)) and all(map(operator.is_, children, value)):
                 return value
-            return getattr(type(value), "_make", type(value))(children)
+            if isinstance(value, tuple):
+                return _tuple_like(value, children)
+            return children if type(value) is list else _refilled(value, children, enumerate(children))
+        old = {
+            each.name: getattr(value, each.name)
+            for each in dataclasses.fields(value)
+            if hasattr(value, each.name)
+        }
+        new = {name: self._child(name, item, depth) for name, item in old.items()}
+        if self.reuses and all(new[name] is item for name, item in old.items()):
+            return value
         # Not dataclasses.replace, which would run __post_init__ again and refuses init=False fields.
         record = copy.copy(value)
-        for field in dataclasses.fields(value):
-            if hasattr(value, field.name):
-                object.__setattr__(
-                    record, field.name, self._child(field.name, getattr(value, field.name), depth)
-                )
+        for name, item in new.items():
+            object.__setattr__(record, name, item)
         return record

@@ -11,7 +11,7 @@ namespace {
 // Never freed, so that they stay valid for calls made during shutdown.
 PyObject* importers;  // exact type -> Importer
 PyObject* exporters;  // target name -> Exporter
-PyObject* dtype_name;
+PyObject *dtype_name, *bounds_name;
 
 bool holds(nb::handle predicate, nb::handle value) { return !call(predicate, value).is(Py_False); }
 
@@ -39,7 +39,28 @@ View read_dlpack(const Importer& importer, nb::handle value, nb::handle keeper) 
   return view;
 }
 
-std::optional<View> import_value(const Importer& importer, nb::handle value) {
+// Whether the view lies within the keeper's memory. With `pins`, that memory can no longer move.
+bool check_bounds(const Importer& importer, nb::handle value, nb::handle keeper, const View& view,
+                  bool pins) {
+  // Pinned memory keeps its bounds, so they are noted on the keeper, as a Storage that holds nothing.
+  const nb::object noted = nb::getattr(keeper, bounds_name, nb::none());
+  if (noted.type().is(Storage::type) && view.inside(storage_of(noted).address, storage_of(noted).size))
+    return true;
+  PyObject* const* steps = &PyTuple_GET_ITEM(importer.bounds.ptr(), 0);
+  const auto size = nb::cast<int64_t>(call(steps[0], keeper));
+  const auto address = nb::cast<uintptr_t>(call(steps[1], keeper));
+  if (!view.inside(address, size)) return false;
+  // Memory that came from tensorway is already fixed.
+  if (!pins || importer.pin.is_none() || storage_of(view.storage).claim.owner != keeper.ptr()) return true;
+  const bool quick = view.dtype->numpy_own() && !is_tracked(importer, value);
+  call(PyTuple_GET_ITEM(importer.pin.ptr(), quick ? 0 : 1), value);
+  nb::setattr(keeper, bounds_name, make_storage(address, size, view.device, true, {}));
+  return true;
+}
+
+// `lent_to` is the framework that will keep a view of the memory, if any.
+std::optional<View> import_value(const Importer& importer, nb::handle value,
+                                 const Exporter* lent_to = nullptr) {
   if (importer.route.kind == Route::kNdarray) return from_ndarray(value);
   if (importer.route.kind == Route::kView) {
     if (!nb::inst_ready(value)) return {};
@@ -52,11 +73,8 @@ std::optional<View> import_value(const Importer& importer, nb::handle value) {
   const nb::object& dtype = importer.dtypes[view.dtype->index];
   if (!dtype || (!dtype.is_none() && !nb::getattr(value, dtype_name).is(dtype))) return {};
   if (view.dtype->code == kDLComplex && any_holds(importer.complex_vetoes, value)) return {};
-  if (!importer.bounds.is_none()) {
-    PyObject* bounds = importer.bounds.ptr();
-    const auto size = nb::cast<int64_t>(call(PyTuple_GET_ITEM(bounds, 0), keeper));
-    if (!view.inside(nb::cast<uintptr_t>(call(PyTuple_GET_ITEM(bounds, 1), keeper)), size)) return {};
-  }
+  const bool pins = lent_to && lent_to->takes(view, false);
+  if (!importer.bounds.is_none() && !check_bounds(importer, value, keeper, view, pins)) return {};
   return view;
 }
 
@@ -66,14 +84,6 @@ nb::object wrap_value(nb::handle wrapper, nb::handle value) {
   for (Py_ssize_t i = 1; i < PyTuple_GET_SIZE(wrapper.ptr()); ++i)
     nb::setattr(instance, PyTuple_GET_ITEM(wrapper.ptr(), i), i == 1 ? value : nb::none());
   return instance;
-}
-
-void pin(const Importer& importer, nb::handle value, const View& view) {
-  PyObject* const* steps = &PyTuple_GET_ITEM(importer.pin.ptr(), 0);
-  const Storage& storage = storage_of(view.storage);
-  // Only a Storage made by this very call holds the keeper. Any other is on memory that cannot move.
-  if (Py_REFCNT(view.storage.ptr()) > 1 || storage.readonly || !holds(steps[0], storage.claim.owner)) return;
-  call(steps[view.dtype->numpy_own() && !is_tracked(importer, value) ? 1 : 2], value);
 }
 
 const Importer* importer_of(nb::handle value) {
@@ -88,15 +98,12 @@ nb::object try_share(nb::handle value, nb::handle target, bool will_not_write, n
   if (!found) return {};
   const Importer& importer = *found;
   const Exporter& exporter = *nb::inst_ptr<Exporter>(target);
-  std::optional<View> view = import_value(importer, value);
-  if (!view || view->device.device_type != kDLCPU || !exporter.holds(*view->dtype) ||
-      (view->traits & exporter.refuses & ~(will_not_write ? kReadOnly : 0u)))
-    return {};
-  if (shape) *shape = shape_of(*view);
-  if (target.is(importer.home) && !is_tracked(importer, value))
-    return nb::borrow(value);
   // A model's input, whose shape is asked for, is borrowed for the call alone.
-  if (!importer.pin.is_none() && !shape && !target.is(importer.home)) pin(importer, value, *view);
+  const bool lends = !shape && !target.is(importer.home);
+  std::optional<View> view = import_value(importer, value, lends ? &exporter : nullptr);
+  if (!view || !exporter.takes(*view, will_not_write)) return {};
+  if (shape) *shape = shape_of(*view);
+  if (target.is(importer.home) && !is_tracked(importer, value)) return nb::borrow(value);
   // Asking for a keeper costs as much as the rest, so a Storage made by this very call goes unmarked.
   // If it comes back it is wrapped once more, and that wrapper is marked when it leaves again.
   const bool mark = exporter.keeper.is_none() || view->readonly || Py_REFCNT(view->storage.ptr()) > 1;
@@ -196,6 +203,7 @@ void bind_fast_path(nb::module_& module) {
   importers = PyDict_New();
   exporters = PyDict_New();
   dtype_name = PyUnicode_InternFromString("dtype");
+  bounds_name = PyUnicode_InternFromString("_tensorway_bounds");
   module.attr("importers") = nb::handle(importers);
   module.attr("exporters") = nb::handle(exporters);
 

@@ -31,6 +31,10 @@ struct Exporter {
 
   Exporter(nb::handle route, nb::iterable dtypes, uint32_t refuses, nb::handle keeper, nb::handle wrapper);
   bool holds(const DType& dtype) const { return dtypes >> dtype.index & 1; }
+  bool takes(const View& view, bool will_not_write) const {
+    return view.device.device_type == kDLCPU && holds(*view.dtype) &&
+           !(view.traits & refuses & ~(will_not_write ? kReadOnly : 0u));
+  }
 };
 
 struct Importer {
@@ -42,8 +46,8 @@ struct Importer {
   nb::object is_tracked;          // value -> true if even its own framework gets a fresh alias
   nb::object backing;             // the attribute that may name an array whose memory it borrows
   nb::object bounds;              // keeper -> size and keeper -> address, to check the view against
-  // keeper -> true if its memory may move, and two functions of the value that end that: a quick one
-  // for untracked values of NumPy's own dtypes, and one for any.
+  // Two functions of the value that keep its memory from moving: a quick one for untracked values of
+  // NumPy's own dtypes, and one for any.
   nb::object pin;
 
   Importer(nb::handle route, nb::handle home, nb::dict dtypes, nb::tuple vetoes, nb::tuple complex_vetoes,

@@ -113,3 +113,34 @@ def test_a_cuda_tensor_is_described_passed_on_and_fetched():
     assert tw.convert(tensor, "numpy", device="cpu", dtype="int8").tolist() == [5, 4, 3, 2, 1, 0]
     with pytest.raises(tw.DeviceError, match="device='cpu'"):
         tensor.numpy()
+
+
+@pytest.mark.parametrize("target", ["numpy", "ort", "tensorway"])
+@pytest.mark.parametrize(
+    ("dtype", "grad"), [(torch.float32, False), (torch.bfloat16, False), (torch.float32, True)]
+)
+def test_shared_memory_cannot_be_resized_away(target, dtype, grad):
+    x = torch.ones(4, dtype=dtype, requires_grad=grad)
+    shared = tw.convert(x, target)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        torch.cat([torch.zeros(4, dtype=dtype)] * 2, out=x.detach())
+    assert tw.as_tensor(shared).tolist() == [1] * 4
+
+
+def test_a_tensor_that_was_only_copied_or_explained_can_still_be_resized():
+    x = torch.ones(2, 2).T
+    tw.explain(x, "numpy"), tw.convert(x, "ort"), tw.cast(x, "int8"), tw.convert(x, "torch")
+    assert x.untyped_storage().resizable()
+
+
+def test_a_view_beyond_a_storage_of_its_own_size_is_refused():
+    x = torch.ones(8)
+    view = x[4:]
+    x.untyped_storage().resize_(16)
+    with pytest.raises(tw.UnsupportedError, match="past the end"):
+        tw.convert(view, "numpy")
+
+
+def test_an_uninitialized_parameter_is_refused():
+    with pytest.raises(tw.UnsupportedError, match="not initialized"):
+        tw.convert(torch.nn.UninitializedParameter(), "numpy")

@@ -261,3 +261,27 @@ def test_explain_reads_no_data_and_allocates_none():
     with pytest.raises(MemoryError, match=str(2**52)) as caught:
         tw.convert(huge, "ort")
     assert isinstance(caught.value, tw.TensorwayError)
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Pair(tuple):
+    def __new__(cls, first, second):
+        return super().__new__(cls, (first, second))
+
+
+def test_subclasses_of_containers_keep_their_ways():
+    assert isinstance(tw.convert(Attributes(a=A), "torch").a, torch.Tensor)
+    immutable = torch.fx.immutable_collections
+    for given in (Pair(A, 2), immutable.immutable_list([A, 2]), immutable.immutable_dict({0: A, 1: 2})):
+        result = tw.convert(given, "torch")
+        assert (type(result), type(result[0]), result[1], given[0] is A) == (
+            type(given),
+            torch.Tensor,
+            2,
+            True,
+        )

@@ -183,3 +183,16 @@ class Sparse:
 def test_what_is_not_plain_numbers_is_refused_by_name(value, words):
     with pytest.raises(tw.TensorwayError, match=words):
         tw.as_tensor(value)
+
+
+def test_a_view_made_read_only_of_shared_memory_stays_so():
+    array = tw.zeros(4).numpy()
+    array.flags.writeable = False
+    assert memoryview(tw.as_tensor(array).buffer).readonly
+    assert not tw.convert(tw.convert(array, "ort", will_not_write=True), "numpy").flags.writeable
+
+
+@pytest.mark.parametrize("keywords", [{"dl_device": 5}, {"max_version": 1}, {"max_version": ("1", "0")}])
+def test_malformed_dlpack_keywords_are_named(keywords):
+    with pytest.raises(tw.ArgumentError, match=next(iter(keywords))):
+        tw.zeros(1).__dlpack__(**keywords)
