@@ -30,7 +30,7 @@ sanitize: $(READY)
 
 fuzz: $(READY)
 	$(BIN)/pip install --quiet atheris
-	for name in fuzz/*.py; do bash .ci/sanitize address $(BIN)/python $$name -max_total_time=600 || exit; done
+	for name in fuzz/*.py; do bash .ci/sanitize fuzz $(BIN)/python $$name -max_total_time=600 || exit; done
 
 lint: $(READY)
 	$(BIN)/ruff check .

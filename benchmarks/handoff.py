@@ -59,6 +59,16 @@ def main():
     header = ["direction", "ns", "over `from_dlpack`", "over the fastest", "64 MiB over 24 B", "the fastest"]
     table(header, [*rows, ["geometric mean", "", *means, ""]])
 
+    # The first hand-off of a PyTorch storage also pins it. Making the tensor is timed too, and taken off.
+    rows, fresh = [], "torch.empty(6)"
+    for target in ("numpy", "ort"):
+        codes = [f"tw.convert(t, {target!r})", f"{FROM_DLPACK[target]}(t)", *UNCHECKED["torch", target]]
+        time = nanoseconds([f"t = {fresh}; {code}" for code in ("pass", *codes)], names)
+        base, ours, dlpack, *unchecked = time.values()
+        ratios = [f"{(ours - base) / (peer - base):.2f}×" for peer in (dlpack, min(unchecked))]
+        rows.append([f"a new torch tensor → {target}", f"{ours - base:.0f}", *ratios])
+    table(header[:4], rows)
+
     rows = []
     for source, x in VARIABLES.items():
         ours, theirs = f"tw.as_tensor({x})", f"tvm_ffi.from_dlpack({x})"

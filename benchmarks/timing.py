@@ -2,6 +2,7 @@
 
 import os
 import platform
+import time
 import timeit
 from importlib.metadata import version
 from pathlib import Path
@@ -10,13 +11,13 @@ from statistics import median
 ROUND_SECONDS = 0.002
 
 
-def nanoseconds(statements, names, rounds=150):
+def nanoseconds(statements, names, rounds=150, clock=time.perf_counter):
     """Each statement's time per call, with the freeing of its result.
 
     The first is given by its fastest round. The others are scaled from it by their median ratio to
     it within a round, which holds steady when the machine's speed does not.
     """
-    timers = {statement: timeit.Timer(statement, globals=names) for statement in statements}
+    timers = {statement: timeit.Timer(statement, timer=clock, globals=names) for statement in statements}
     calls = {}
     for statement, timer in timers.items():
         timer.timeit(2)

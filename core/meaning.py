@@ -27,6 +27,13 @@ class Meaning:
     expand_dims: str | None = None
     fits_any_window: bool = field(default=True, compare=False)
     """Whether every region of the tensor means the same as the whole."""
+    _hash: int = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash((self.layout, self.quant, self.form, self.expand_dims)))
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 PLAIN = Meaning()
@@ -99,16 +106,15 @@ def indexed(old: Meaning, key: Sequence[Any]) -> Meaning | None:
     return meaning(layout or None, quant, None, old.expand_dims if len(kept) == len(key) else None)
 
 
-@lru_cache(maxsize=256)
 def _reshaped_labels(layout: str, old: Shape, new: Shape) -> str | None:
     """Labels survive where axes of length 1 are dropped, and it is plain which."""
     kept = [(letter, length) for letter, length in zip(layout, old, strict=True) if length != 1]
     return "".join(letter for letter, _ in kept) or None if tuple(n for _, n in kept) == new else None
 
 
+@lru_cache(maxsize=256)
 def reshaped(old: Meaning, old_shape: Shape, shape: Shape, layout: str | None = None) -> Meaning | None:
-    if old.form is not None:
-        require_strided(old, "reshaping")
+    require_strided(old, "reshaping")
     if shape == old_shape:
         return meaning(layout or old.layout, old.quant, None, old.expand_dims)
     quant = old.quant

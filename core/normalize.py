@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,33 +42,29 @@ def _recipe(
     if factor.size != 1:
         raise ArgumentError("scale is one number. Fold a scale for each channel into mean and std.")
     layout = layout.replace(" ", "").upper()
-    # Adding zero makes -0.0 and 0.0, which the cache takes for equal, the same.
-    means, stds = numbers(mean, "mean") + 0.0, numbers(std, "std")
+    means, stds = numbers(mean, "mean"), numbers(std, "std")
     return _Recipe(
         means,
         stds,
-        factor.item() + 0.0,
+        factor.item(),
         layout if "->" in layout else f"{layout}->{layout}",
         kind,
         bool(reverse),
     )
 
 
-_cached_recipe = lru_cache(maxsize=64)(_recipe)
+_RECIPES: dict[tuple[object, ...], _Recipe] = {}
+"""Replays go by a recipe's identity, so equal arguments must find the same one."""
 
 
-def _key(values: Any) -> Any:
-    """A hashable that cannot change later, or else a list, which the cache refuses."""
-    kind = type(values)
-    if kind is not tuple and kind is not list and kind is not float:
-        values = values.tolist() if hasattr(values, "tolist") else values
-        kind = type(values)
-    if kind is tuple or kind is list:
-        return tuple(values) if _PLAIN_NUMBERS.issuperset(map(type, values)) else list(values)
-    return values if kind in _PLAIN_NUMBERS else [values]
-
-
-_PLAIN_NUMBERS = frozenset({float, int, np.float32, np.float64})
+def _find_recipe(
+    mean: object, std: object, scale: object, layout: str, dtype: DTypeLike, reverse: bool
+) -> _Recipe:
+    given = _recipe(mean, std, scale, layout, dtype, reverse)
+    values = _native.numbers_key(given.mean.tolist(), given.std.tolist(), given.scale)
+    if len(_RECIPES) >= 64:
+        _RECIPES.clear()
+    return given if values is None else _RECIPES.setdefault((values, layout, dtype, given.reverse), given)
 
 
 def normalize(
@@ -90,9 +86,9 @@ def normalize(
     out: any framework's tensor of the result's shape and of `dtype`, or a quantized Tensor.
     """
     try:
-        recipe = _cached_recipe(_key(mean), _key(std), _key(scale), layout, dtype, reverse_channels)
-    except TypeError:  # unhashable, or refused: the error is raised again below
-        recipe = _recipe(mean, std, scale, layout, dtype, reverse_channels)
+        recipe = _RECIPES[_native.numbers_key(mean, std, scale), layout, dtype, reverse_channels]
+    except (KeyError, TypeError):
+        recipe = _find_recipe(mean, std, scale, layout, dtype, reverse_channels)
     result = _native.replay(x, out, recipe, None, None, None)
     return _normalize(x, recipe, out) if result is None else result
 

@@ -110,7 +110,7 @@ def reshape(tensor: Tensor, shape: ShapeLike, dtype: DTypeLike, layout: str | No
         )
     if old or layout is not None:
         new = _native.storage_shape(view)
-        labels = meanings.checked_layout(layout, len(new))
+        labels = None if layout is None else meanings.checked_layout(layout, len(new))
         _native.describe(view, meanings.reshaped(old or PLAIN, _native.storage_shape(tensor), new, labels))
     return view
 

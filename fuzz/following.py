@@ -31,7 +31,8 @@ def use(block):
         return
     assert tensor.buffer.size <= len(block)
     # Every element is read and written, so that the sanitizer sees any that lies outside.
-    assert tensor.to_format("ND").astype("complex128").shape == tensor.shape
+    # An empty tensor's other axes may be too long for a wider dtype.
+    assert tensor.to_format("ND").astype("complex128" if tensor.size else tensor.dtype).shape == tensor.shape
     tensor.clone().copy_to(tensor)
     tensor.set_zero()
     assert tw.Tensor.from_following(block).info == tensor.info

@@ -83,7 +83,8 @@ long watched() {
 bool same_elements(const View& a, const View& b) {
   bool same = a.axes.size() == b.axes.size();
   for (size_t i = 0; same && i < a.axes.size(); ++i)
-    same = a.axes[i].length == b.axes[i].length && (a.axes[i].length < 2 || a.axes[i].stride == b.axes[i].stride);
+    same = a.axes[i].length == b.axes[i].length &&
+           (a.axes[i].length < 2 || a.axes[i].stride == b.axes[i].stride);
   return same;
 }
 
@@ -93,13 +94,35 @@ void remember(nb::tuple request, nb::handle value, nb::handle given, nb::handle_
   Call call;
   if (request.size() != kRequestSize || !call.read(value, given, &PyTuple_GET_ITEM(request.ptr(), 0))) return;
   // Another thread may have reshaped either tensor while the program ran.
-  if (!same_elements(*call.source, source) || (call.destination && !same_elements(*call.destination, result))) return;
+  if (!same_elements(*call.source, source) || (call.destination && !same_elements(*call.destination, result)))
+    return;
   if (given.is_none() && !nb::cast<const Exporter&>(exporter).holds(*result.dtype)) return;
   if (entries.size() >= kMaxEntries) auto dropped = std::exchange(entries, {});
   auto entry = std::make_shared<const Entry>(Entry{request, nb::borrow(value.type()), *call.source,
                                                    call.destination ? *call.destination : result,
                                                    nb::borrow(exporter), nb::borrow(program), yields_to});
   entries[call.hash].swap(entry);
+}
+
+// The bytes of numbers, or of lists or tuples of them, as doubles; or None if any is something else.
+// Unlike the arguments, which may change later, that can serve as a key.
+nb::object numbers_key(nb::handle first, nb::handle second, nb::handle third) {
+  double key[64];
+  size_t used = 0;
+  for (nb::handle given : {first, second, third}) {
+    PyObject* one = given.ptr();
+    const bool several = PyTuple_CheckExact(one) || PyList_CheckExact(one);
+    const size_t count = several ? PySequence_Fast_GET_SIZE(one) : 1;
+    if (used + 1 + count > std::size(key)) return nb::none();
+    key[used++] = static_cast<double>(count);
+    for (size_t i = 0; i < count; ++i) {
+      PyObject* item = several ? PySequence_Fast_GET_ITEM(one, i) : one;
+      if (!PyFloat_Check(item) && !PyLong_CheckExact(item)) return nb::none();
+      key[used++] = PyFloat_Check(item) ? PyFloat_AS_DOUBLE(item) : PyLong_AsDouble(item);
+      if (PyErr_Occurred()) return PyErr_Clear(), nb::none();
+    }
+  }
+  return nb::bytes(key, used * sizeof(double));
 }
 
 PyObject* replay_entry(PyObject*, PyObject* const* args, Py_ssize_t count) {
@@ -145,6 +168,7 @@ void bind_replay(nb::module_& module) {
   module.attr("replay") = own(PyCFunction_New(&replay_method, nullptr));
   module.def("remember", remember, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg().none(), nb::arg());
+  module.def("numbers_key", numbers_key, nb::arg().none(), nb::arg().none(), nb::arg().none());
   module.def("forget", [] { auto dropped = std::exchange(entries, {}); });
 }
 

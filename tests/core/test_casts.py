@@ -82,7 +82,7 @@ def test_nan_stays_nan_where_there_is_one(name):
 
 
 def test_a_negative_number_has_no_e8m0_form():
-    assert np.isnan(as_doubles(tw.cast(np.array([-1.0]), "float8_e8m0fnu"))).all()
+    assert np.isnan(as_doubles(tw.cast(np.array([-1.0, -1e-300, -0.0]), "float8_e8m0fnu"))).all()
 
 
 @pytest.mark.parametrize("name", NARROW)
@@ -125,6 +125,7 @@ def test_floats_truncate_and_saturate_to_integers(name, source):
         array = np.array([*numbers, np.inf, -np.inf, np.nan]).astype(np_dtype(source))
     expected = [0 if math.isnan(x) else int(min(max(x, low), high)) for x in as_doubles(array).tolist()]
     assert tw.cast(array, name).tolist() == expected
+    assert tw.cast(np.tile(array, 9), name).tolist() == expected * 9  # long enough for vectors
 
 
 @pytest.mark.parametrize("source", ALL_INTEGERS)

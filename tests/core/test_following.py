@@ -64,7 +64,7 @@ def test_the_bytes_are_as_documented():
 def test_every_cut_and_every_flipped_header_bit_is_refused():
     block = STORED.read_bytes()
     for length in range(len(block)):
-        with pytest.raises(tw.ExchangeError, match="cut short|not a following block"):
+        with pytest.raises(tw.ExchangeError, match=r"cut short|not a following block"):
             Tensor.from_following(block[:length])
     for bit in range(128 * 8):
         damaged = bytearray(block)
@@ -98,3 +98,11 @@ def test_a_right_checksum_earns_no_trust(offset, code, value, words):
     struct.pack_into("<I", block, 12, zlib.crc32(block[16:128]))
     with pytest.raises(tw.ExchangeError, match=words):
         Tensor.from_following(block)
+
+
+def test_an_empty_block_with_a_vast_axis_costs_nothing():
+    block = bytes(Tensor.create_following(TensorInfo.create_nd((0, 2**57), "bool")).buffer)
+    tensor = Tensor.from_following(block)
+    assert tensor.clone().shape == (0, 2**57)
+    with pytest.raises(tw.ArgumentError, match="overflow"):
+        tensor.astype("complex128")

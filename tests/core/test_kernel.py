@@ -15,9 +15,9 @@ WIDTHS = ["uint8", "int16", "float16", "float32", "int32", "float64", "complex12
 
 
 def random_shape(pick, limit):
-    shape = []
-    for _ in range(pick.randint(1, 5)):
-        shape.append(pick.choice([n for n in LENGTHS if n * np.prod(shape) <= limit]))
+    shape, (rank, lengths) = [], pick.choice([(9, LENGTHS[:6]), *[(n, LENGTHS) for n in range(1, 6)]])
+    for _ in range(rank):
+        shape.append(pick.choice([n for n in lengths if n * np.prod(shape) <= limit]))
     pick.shuffle(shape)
     return shape
 

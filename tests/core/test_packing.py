@@ -163,7 +163,7 @@ def test_a_batch_is_selected_in_place(name, shape):
     ],
 )
 def test_no_logical_view_is_pretended(view):
-    with pytest.raises(tw.UnsupportedError, match="NC1HWC0|FRACTAL_Z"):
+    with pytest.raises(tw.UnsupportedError, match=r"NC1HWC0|FRACTAL_Z"):
         view(tw.zeros((2, 20, 3, 4)).to_format("NC1HWC0"))
 
 

@@ -88,7 +88,7 @@ def test_what_cannot_be_written_is_refused_and_unchanged(destination, words, wri
     [[0.0], None, np.float32(0), np.zeros(1, ">f4"), torch.zeros(1, dtype=torch.cfloat).conj().imag],
 )
 def test_a_write_that_would_be_lost_or_misread_is_refused(destination):
-    with pytest.raises(tw.ArgumentError, match="written to|cannot write"):
+    with pytest.raises(tw.ArgumentError, match=r"written to|cannot write"):
         tw.zeros(1).cast_to(destination)
 
 

@@ -2,26 +2,10 @@
 // these vectorize. Compiled once for each instruction set.
 #pragma once
 
+#include "lanes.h"
+
 namespace tw::kernel {
 namespace {
-
-template <typename T>
-TW_INLINE T load(const void* base, int64_t index = 0) {
-  T value;
-  __builtin_memcpy(&value, static_cast<const uint8_t*>(base) + index * int64_t{sizeof(T)}, sizeof(T));
-  return value;
-}
-
-template <typename T>
-TW_INLINE void store(void* base, int64_t index, T value) {
-  __builtin_memcpy(static_cast<uint8_t*>(base) + index * int64_t{sizeof(T)}, &value, sizeof(T));
-}
-
-template <typename To, typename From>
-TW_INLINE To bit_cast(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  return load<To>(&from);
-}
 
 enum class Bool : uint8_t {};  // any byte but zero is true
 
@@ -32,6 +16,11 @@ TW_INLINE To saturate(Float value) {
   constexpr Float kLow = Limits::min(), kPast = Float{2} * (Limits::max() / 2 + 1);
   constexpr bool kExact = Limits::digits <= std::numeric_limits<Float>::digits;
   constexpr Float kHigh = kExact ? kPast - 1 : kPast * (1 - std::numeric_limits<Float>::epsilon() / 2);
+#if TW_VECTOR_BYTES < 64 && defined(TW_X86)
+  // These have no vector instruction, and a branch is then the quickest check.
+  if (sizeof(To) == 8 && __builtin_expect(value > kLow && value < Float{0x1p63}, true))
+    return static_cast<To>(static_cast<int64_t>(value));
+#endif
   Float inside = std::is_unsigned_v<To> || value == value ? value : 0;
   inside = inside > kLow ? inside : kLow;
   inside = inside < kHigh ? inside : kHigh;
@@ -61,15 +50,14 @@ TW_INLINE Float integer_to_odd(Integer value) {
   return static_cast<Float>(fits ? value : (value | ((value & kLost) + kLost)) & ~kLost);
 }
 
+// To 13 bits: enough for float16, and few enough for a subnormal float wherever bfloat16 has a value.
 TW_INLINE float double_to_odd(double value) {
-  const auto nearest = static_cast<float>(value);
-  const double error = __builtin_fabs(static_cast<double>(nearest)) - __builtin_fabs(value);
-  const auto sign = static_cast<float>(error > 0 ? 1.0 : error < 0 ? -1.0 : 0.0);
-  const uint32_t bits = bit_cast<uint32_t>(nearest);
-  return bit_cast<float>((bits - (sign > 0 ? 1 : 0)) | (sign != 0 ? 1 : 0));
+  constexpr uint64_t kLost = (uint64_t{1} << (52 - 13)) - 1;
+  const uint64_t bits = bit_cast<uint64_t>(value);
+  return static_cast<float>(bit_cast<double>((bits | ((bits & kLost) + kLost)) & ~kLost));
 }
 
-constexpr uint32_t kFloatInfinity = 0x7f800000, kFloatNaN = 0x7fc00000;
+constexpr int32_t kFloatInfinity = 0x7f800000, kFloatNaN = 0x7fc00000;
 
 // What a format does with its top codes and with negative zero.
 enum class Special {
@@ -90,34 +78,37 @@ struct Minifloat {
   // 8 bits and fewer saturate, as in ONNX's Cast.
   static constexpr int32_t kOverflow = sizeof(Raw) > 1 ? kInfinity : kLargest;
   static constexpr int32_t kRebias = (127 - kBias) << 23, kSmallestNormal = kRebias + (1 << 23);
+  static constexpr int32_t kOverflowBits = (kOverflow << kShift) + kRebias;
   // A float whose last bit weighs as much as this format's smallest subnormal.
   static constexpr int32_t kSubnormalUnit = kSmallestNormal + (kShift << 23);
 
-  TW_INLINE static float decode(Raw raw) {
-    const int32_t magnitude = raw & (kSign - 1), wide = magnitude << kShift;
-    const float subnormal = bit_cast<float>(kSubnormalUnit + magnitude) - bit_cast<float>(kSubnormalUnit);
-    uint32_t bits = magnitude < 1 << kMantissa ? bit_cast<int32_t>(subnormal) : wide + kRebias;
-    if (kSpecial == Special::kIeee) bits = magnitude == kInfinity ? kFloatInfinity : bits;
-    bits = magnitude > (kSpecial == Special::kIeee ? kInfinity : kLargest) ? wide | kFloatNaN : bits;
-    if (kSpecial == Special::kZeroNaN) bits = int32_t{raw} == kSign ? kFloatNaN : bits;
-    return bit_cast<float>(bits | (static_cast<uint32_t>(raw) << (31 - kSignAt) & 0x80000000));
+  TW_INLINE static Floats decode(Ints raw) {
+    const Ints magnitude = raw & (kSign - 1), wide = magnitude << kShift;
+    const Floats subnormal = Floats(magnitude + kSubnormalUnit) - bit_cast<float>(kSubnormalUnit);
+    Ints bits = magnitude < 1 << kMantissa ? Ints(subnormal) : wide + kRebias;
+    if (kSpecial == Special::kIeee) bits = magnitude == kInfinity ? Ints{} + kFloatInfinity : bits;
+    if (kSpecial == Special::kIeee) bits = magnitude > kInfinity ? wide | kFloatNaN : bits;
+    if (kSpecial == Special::kTopNaN) bits = magnitude > kLargest ? Ints{} + kFloatNaN : bits;
+    if (kSpecial == Special::kZeroNaN) bits = raw == kSign ? Ints{} + kFloatNaN : bits;
+    return Floats(Bits(bits) | Bits(raw & kSign) << (31 - kSignAt));
   }
 
-  // Nearest, ties to even. NaNs come out as from F16C's instructions.
-  TW_INLINE static Raw encode(float value) {
-    const uint32_t bits = bit_cast<uint32_t>(value);
-    const int32_t sign = bits >> (31 - kSignAt) & kSign, size = bits & 0x7fffffff;
-    const int32_t subnormal = bit_cast<int32_t>(bit_cast<float>(size) + bit_cast<float>(kSubnormalUnit));
-    const int32_t normal = (size - kRebias + (1 << (kShift - 1)) - 1 + (size >> kShift & 1)) >> kShift;
-    int32_t code = size < kSmallestNormal ? subnormal - kSubnormalUnit : normal;
-    code = code < kOverflow ? code : kOverflow;
-    code = kSpecial == Special::kZeroNaN && code == 0 ? 0 : code | sign;
-    const int32_t payload = sizeof(Raw) > 1 ? size >> kShift & ((1 << kMantissa) - 1) : 0;
-    const int32_t nan = kSpecial == Special::kIeee      ? sign | kInfinity | 1 << (kMantissa - 1) | payload
-                        : kSpecial == Special::kTopNaN  ? sign | (kSign - 1)
-                        : kSpecial == Special::kZeroNaN ? kSign
-                                                        : 0;
-    return static_cast<Raw>(size > int32_t{kFloatInfinity} ? nan : code);
+  // Nearest, ties to even: the addition of a large float drops just the bits that do not fit.
+  // NaNs come out as from F16C's instructions.
+  TW_INLINE static Ints encode(Floats value) {
+    const Ints sign = Ints(Bits(value) >> (31 - kSignAt)) & kSign, size = Ints(value) & 0x7fffffff;
+    const Ints finite = size < kOverflowBits ? size : Ints{} + kOverflowBits;
+    Ints exponent = finite & kFloatInfinity;
+    exponent = exponent > kSmallestNormal ? exponent : Ints{} + kSmallestNormal;
+    const Ints unit = exponent + (kShift << 23);
+    const Ints significand = Ints(Floats(finite) + Floats(unit)) - unit;
+    const Ints code = significand + ((exponent - kSmallestNormal) >> kShift);
+    const Ints payload = sizeof(Raw) > 1 ? size >> kShift & ((1 << kMantissa) - 1) : Ints{};
+    const Ints nan = kSpecial == Special::kIeee     ? sign | (kInfinity | 1 << (kMantissa - 1)) | payload
+                     : kSpecial == Special::kTopNaN ? sign | (kSign - 1)
+                                                    : Ints{} + (kSpecial == Special::kZeroNaN ? kSign : 0);
+    const Ints number = kSpecial == Special::kZeroNaN ? (code == 0 ? code : code | sign) : code | sign;
+    return size > kFloatInfinity ? nan : number;
   }
 };
 
@@ -129,27 +120,47 @@ using E5M2FNUZ = Minifloat<uint8_t, 5, 2, 16, Special::kZeroNaN>;
 using E2M1 = Minifloat<uint8_t, 2, 1, 1, Special::kFiniteOnly>;
 
 struct BFloat16 {
-  using Raw = uint16_t;
-  TW_INLINE static float decode(Raw raw) { return bit_cast<float>(uint32_t{raw} << 16); }
-  TW_INLINE static Raw encode(float value) {
-    const uint32_t bits = bit_cast<uint32_t>(value);
-    return static_cast<Raw>((value != value ? bits | kFloatNaN : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  using Raw = int16_t;
+  TW_INLINE static Floats decode(Ints raw) { return Floats(Bits(raw) << 16); }
+  TW_INLINE static Ints encode(Floats value) {
+    const Bits bits = Bits(value);
+    return Ints(value != value ? bits | kFloatNaN : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   }
 };
 
 // Powers of two only: no sign, no zero and no mantissa. The smallest is a subnormal float.
 struct E8M0 {
   using Raw = uint8_t;
-  TW_INLINE static float decode(Raw raw) {
-    const uint32_t bits = uint32_t{raw} << 23;
-    return bit_cast<float>(bits == 0 || bits == kFloatInfinity ? bits | 0x400000 : bits);
+  TW_INLINE static Floats decode(Ints raw) {
+    return Floats((raw == 0) | (raw == 0xff) ? raw << 23 | 0x400000 : raw << 23);
   }
   // A tie lies between significands 1 and 2, so the even one is the upper.
-  TW_INLINE static Raw encode(float value) {
-    const uint32_t size = bit_cast<uint32_t>(value) & 0x7fffffff;
-    const uint32_t exponent = size < 0x600000 ? 0 : (size + 0x400000) >> 23;
-    return static_cast<Raw>(value >= 0 ? (exponent < 0xfe ? exponent : 0xfe) : 0xff);
+  TW_INLINE static Ints encode(Floats value) {
+    const Bits size = Bits(value) & 0x7fffffff;
+    const Ints exponent = Ints(size) < 0x600000 ? Ints{} : Ints((size + 0x400000) >> 23);
+    return Bits(value) <= kFloatInfinity ? (exponent < 0xfe ? exponent : Ints{} + 0xfe) : Ints{} + 0xff;
   }
+};
+
+// An integer of up to 16 bits, from a float: toward zero, saturating.
+template <typename T>
+struct SmallInteger {
+  using Raw = T;
+  TW_INLINE static Floats decode(Ints raw) { return to_floats(raw); }
+  TW_INLINE static Ints encode(Floats value) {
+    return truncated(clamped(value, std::numeric_limits<T>::min(), std::numeric_limits<T>::max()));
+  }
+};
+
+template <int kApart>
+struct Channel : SmallInteger<uint8_t> {
+  using Raw = Spaced<kApart>;
+};
+
+struct Float32 {
+  using Raw = float;
+  TW_INLINE static Floats decode(Floats raw) { return raw; }
+  TW_INLINE static Floats encode(Floats value) { return value; }
 };
 
 }  // namespace

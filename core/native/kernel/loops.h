@@ -22,6 +22,7 @@ struct Terms {
   const void* shift;  // a mean or a zero point
   const void* scale;  // a standard deviation or a quantization scale
   double factor;
+  bool streams;  // an arithmetic step that writes float32 is to write past the caches
 };
 
 // Converts a run of adjacent elements, at any alignment. `in` and `out` do not overlap.
@@ -31,6 +32,8 @@ using Step = void (*)(const uint8_t* in, uint8_t* out, int64_t count, const Term
 enum { kPlanes, kRows, kColumns };
 struct Box {
   int64_t length[3], from[3], to[3];
+  bool streams;            // the destination is too large to be worth caching
+  const int64_t* offsets;  // null, or where each column lies in the source, in place of its step
 };
 
 // Copies a box of elements as they are.
@@ -40,6 +43,7 @@ using PackedMove = void (*)(const uint8_t* from, uint8_t* to, const Box& box, in
 
 enum Operation : uint8_t {
   kNormalize,
+  kNormalizeQuickly,  // without dividing; the pipeline takes it where it gives the same bits
   kNormalizeDouble,
   kDequantize,
   kQuantize,
@@ -58,7 +62,10 @@ struct Loops {
   Step clamp[kKinds];  // from int8 into a sub-byte integer's range
   // By what quantizing writes or the others read, and by whether the terms change with each element.
   Step math[kOperations][kKinds][2];
+  // Normalizes bytes that lie 3 or 4 apart, as one channel of pixels does: plainly, and quickly.
+  Step normalize_channel[5][2];
   PackedMove unpack[kKinds], pack[kKinds];
+  void (*stream)(const uint8_t* from, uint8_t* to, int64_t bytes);  // memcpy, past the caches
   // The best move for boxes with these steps. A later box may be shorter on an axis longer than 16.
   Move (*choose_move)(int width, const Box& box);
 };

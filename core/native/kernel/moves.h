@@ -35,6 +35,13 @@ void each(const uint8_t* from, uint8_t* to, const Box& box) {
     }
 }
 
+void stream(const uint8_t* from, uint8_t* to, int64_t bytes) {
+  int64_t at = std::min<int64_t>(-uintptr_t(to) % 64, bytes);
+  if (at) __builtin_memcpy(to, from, at);
+  for (; at + 64 <= bytes; at += 64) stream_line(from + at, to + at);
+  if (at < bytes) __builtin_memcpy(to + at, from + at, bytes - at);
+}
+
 // Rows that are adjacent elements on both sides, and at least kChunk bytes. 0 leaves them to memcpy.
 template <int kChunk>
 TW_INLINE void whole_rows(const uint8_t* from, uint8_t* to, Box box) {
@@ -43,10 +50,12 @@ TW_INLINE void whole_rows(const uint8_t* from, uint8_t* to, Box box) {
     const uint8_t* in = from + r * box.from[kRows];
     uint8_t* out = to + r * box.to[kRows];
     if constexpr (kChunk == 0) {
-      __builtin_memcpy(out, in, bytes);
+      box.streams&& bytes >= 2048 ? stream(in, out, bytes) : void(__builtin_memcpy(out, in, bytes));
     } else {
       using Chunk = typename VectorOf<uint8_t, kChunk>::type;
-      for (int64_t at = 0; at < last; at += kChunk) store(out + at, 0, load<Chunk>(in + at));
+      store(out, 0, load<Chunk>(in));
+      if constexpr (kChunk == TW_VECTOR_BYTES)
+        for (int64_t at = kChunk; at < last; at += kChunk) store(out + at, 0, load<Chunk>(in + at));
       store(out + last, 0, load<Chunk>(in + last));
     }
   }
@@ -60,6 +69,13 @@ TW_INLINE void spaced(const uint8_t* from, uint8_t* to, Box box) {
     uint8_t* __restrict out = to + r * box.to[kRows];
     for (int64_t i = 0; i < box.length[kColumns]; ++i) store(out, i, load<T>(in, i * kApart));
   }
+}
+
+template <typename T>
+TW_INLINE void listed(const uint8_t* from, uint8_t* to, Box box) {
+  for (int64_t r = 0; r < box.length[kRows]; ++r)
+    for (int64_t i = 0; i < box.length[kColumns]; ++i)
+      store(to + r * box.to[kRows], i, load<T>(from + r * box.from[kRows] + box.offsets[i]));
 }
 
 // Pixels of kPixel elements into kChannels rows.
@@ -79,55 +95,105 @@ TW_INLINE void merge(const uint8_t* from, uint8_t* to, Box box) {
       store(to, i * kChannels + c, load<T>(from + c * box.from[kColumns], i));
 }
 
+// The columns from `first` to `last`, in strips that fill one cache line of each destination row.
 // A last block steps back over the one before it rather than end in a scalar tail.
+template <typename T, int kSide, bool kStreams>
+void transpose_strips(const uint8_t* from, uint8_t* to, Box box, int64_t first, int64_t last) {
+  constexpr int64_t kSize = sizeof(T), kStrip = 64 / kSize, kAhead = 256 / kSize;
+  const int64_t rows = box.length[kRows], step = box.from[kColumns];
+  const int64_t last_row = rows - kSide, last_column = box.length[kColumns] - kSide;
+  for (int64_t strip = first; strip < last; strip += kStrip)
+    for (int64_t row = 0; row < rows; row += kSide) {
+      const int64_t r = std::min(row, last_row);
+      // The CPU follows too few streams to fetch all of these by itself.
+      const int64_t ahead =
+          row + kAhead < rows ? kAhead * kSize : kStrip * step + (std::min(kAhead, rows) - rows) * kSize;
+      alignas(64) uint8_t lines[kSide][64];
+      for (int64_t column = strip; column < strip + kStrip && column < last; column += kSide) {
+        const int64_t c = std::min(column, last_column);
+        const uint8_t* in = from + r * kSize + c * step;
+        if (row % kStrip == 0)
+          for (int i = 0; i < kSide; ++i)
+            __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(in) + i * step + ahead), 0, 2);
+        if constexpr (kStreams)
+          transpose_block<T, kSide>(in, step, lines[0] + (column - strip) * kSize, 64);
+        else
+          transpose_block<T, kSide>(in, step, to + r * box.to[kRows] + c * kSize, box.to[kRows]);
+      }
+      for (int i = 0; kStreams && i < kSide; ++i)
+        stream_line(lines[i], to + (r + i) * box.to[kRows] + strip * kSize);
+    }
+}
+
 template <typename T, int kSide>
-void transpose(const uint8_t* from, uint8_t* to, const Box& given) {
-  const Box box = given;
-  const int64_t last_row = box.length[kRows] - kSide, last_column = box.length[kColumns] - kSide;
-  if (last_row < 0 || last_column < 0) {
-    if constexpr (kSide > 4) return transpose<T, kSide / 2>(from, to, box);
+void transpose_short(const uint8_t* from, uint8_t* to, Box box) {
+  constexpr int64_t kSize = sizeof(T);
+  for (int64_t column = 0; column < box.length[kColumns]; column += kSide)
+    for (int64_t row = 0; row < box.length[kRows]; row += kSide) {
+      const int64_t r = std::min(row, box.length[kRows] - kSide),
+                    c = std::min(column, box.length[kColumns] - kSide);
+      transpose_block<T, kSide>(from + r * kSize + c * box.from[kColumns], box.from[kColumns],
+                                to + r * box.to[kRows] + c * kSize, box.to[kRows]);
+    }
+}
+
+template <typename T, int kSide, bool kMayStream = true>
+void transpose(const uint8_t* from, uint8_t* to, const Box& box) {
+  const int64_t columns = box.length[kColumns], size = sizeof(T), strip = 64 / size;
+  if (box.length[kRows] < kSide || columns < kSide) {
+    if constexpr (kSide > 4) return transpose<T, kSide / 2, false>(from, to, box);
     return each<T>(from, to, box);
   }
-  for (int64_t p = 0; p < box.length[kPlanes]; ++p)
-    for (int64_t row = 0; row < box.length[kRows]; row += kSide)
-      for (int64_t column = 0; column < box.length[kColumns]; column += kSide) {
-        const int64_t r = std::min(row, last_row), c = std::min(column, last_column);
-        transpose_block<T, kSide>(
-            from + p * box.from[kPlanes] + r * int64_t{sizeof(T)} + c * box.from[kColumns],
-            box.from[kColumns], to + p * box.to[kPlanes] + r * box.to[kRows] + c * int64_t{sizeof(T)},
-            box.to[kRows]);
+  for (int64_t p = 0; p < box.length[kPlanes]; ++p) {
+    const uint8_t* in = from + p * box.from[kPlanes];
+    uint8_t* out = to + p * box.to[kPlanes];
+    if (box.length[kRows] * size < 64 && !box.streams) {  // the source is read in order, or nearly
+      transpose_short<T, kSide>(in, out, box);
+      continue;
+    }
+    int64_t first = 0, last = 0;  // the columns that are whole lines in every row
+    if constexpr (kMayStream) {
+      if (box.streams && box.to[kRows] % 64 == 0 && uintptr_t(out) % size == 0) {
+        first = std::min<int64_t>(-uintptr_t(out) % 64 / size, columns);
+        last = first + (columns - first) / strip * strip;
+        transpose_strips<T, kSide, true>(in, out, box, first, last);
       }
+    }
+    if (first) transpose_strips<T, kSide, false>(in, out, box, 0, first);
+    if (last < columns) transpose_strips<T, kSide, false>(in, out, box, last, columns);
+  }
 }
 
 #if TW_VECTOR_BYTES > 16 || defined(__aarch64__)
 #define TW_HAS_BYTE_SHUFFLE
-using Bytes = VectorOf<uint8_t, 16>::type;
 
-// Small pixels into a dense destination, several to a shuffle: BGR to RGB, a mirrored row, dropped alpha.
-template <typename T>
+// Small pixels into a dense destination, several to a shuffle of kCount units: BGR to RGB, a mirrored
+// row, dropped alpha.
+template <typename T, typename Unit, int kCount>
 void shuffle(const uint8_t* from, uint8_t* to, const Box& given) {
+  using Vector = typename VectorOf<Unit, kCount>::type;
+  constexpr int64_t kBytes = sizeof(Vector), kSize = sizeof(T), kUnit = sizeof(Unit);
   const Box box = given;
-  const int64_t pixel = box.to[kRows], step = box.from[kRows],
-                spread = (box.length[kColumns] - 1) * box.from[kColumns];
-  const int64_t group =
-      std::min(16 / pixel, (16 - std::abs(spread) - int64_t{sizeof(T)}) / std::abs(step) + 1);
+  const int64_t pixel = box.to[kRows], step = box.from[kRows];
+  const int64_t spread = (box.length[kColumns] - 1) * box.from[kColumns];
+  const int64_t group = std::min(kBytes / pixel, (kBytes - std::abs(spread) - kSize) / std::abs(step) + 1);
   const int64_t lowest = std::min<int64_t>(spread, 0) + std::min<int64_t>((group - 1) * step, 0);
-  Bytes picks{};
+  Vector picks{};
   for (int64_t r = 0, at = 0; r < group; ++r)
     for (int64_t c = 0; c < box.length[kColumns]; ++c)
-      for (int64_t b = 0; b < int64_t{sizeof(T)}; ++b)
-        picks[at++] = r * step + c * box.from[kColumns] + b - lowest;
-  // Sixteen bytes reach past a group, so the pixels at both ends are left to `each`.
-  constexpr int64_t kMargin = 16;
-  const int64_t first = step < 0 ? std::min(kMargin, box.length[kRows]) : 0;
+      for (int64_t b = 0; b < kSize; b += kUnit)
+        picks[at++] = (r * step + c * box.from[kColumns] + b - lowest) / kUnit;
+  // A vector reaches past its group, so the pixels at both ends are left to `each`.
+  const int64_t margin = kBytes / std::min(pixel, std::abs(step)) + 2;
+  const int64_t first = step < 0 ? std::min(margin, box.length[kRows]) : 0;
   int64_t r = first;
   for (int64_t p = 0; p < box.length[kPlanes]; ++p)
-    for (r = first; r + kMargin <= box.length[kRows]; r += group) {
-      const Bytes bytes = load<Bytes>(from + p * box.from[kPlanes] + r * step + lowest);
+    for (r = first; r + margin <= box.length[kRows]; r += group) {
+      const Vector units = load<Vector>(from + p * box.from[kPlanes] + r * step + lowest);
 #ifdef __clang__
-      store(to + p * box.to[kPlanes] + r * pixel, 0, __builtin_shufflevector(bytes, picks));
+      store(to + p * box.to[kPlanes] + r * pixel, 0, __builtin_shufflevector(units, picks));
 #else
-      store(to + p * box.to[kPlanes] + r * pixel, 0, __builtin_shuffle(bytes, picks));
+      store(to + p * box.to[kPlanes] + r * pixel, 0, __builtin_shuffle(units, picks));
 #endif
     }
   Box end = box;
@@ -135,6 +201,21 @@ void shuffle(const uint8_t* from, uint8_t* to, const Box& given) {
   each<T>(from, to, end);
   end.length[kRows] = box.length[kRows] - r;
   if (end.length[kRows]) each<T>(from + r * step, to + r * pixel, end);
+}
+
+// With the widest shuffle that the CPU has for such elements.
+template <typename T>
+Move choose_shuffle(const Box& box) {
+  constexpr int64_t kUnit = sizeof(T) >= 4 && TW_VECTOR_BYTES > 16    ? 4
+                            : sizeof(T) == 2 && TW_VECTOR_BYTES == 64 ? 2
+                                                                      : 1;
+  constexpr int64_t kBytes = kUnit > 1 ? TW_VECTOR_BYTES : 16, kSize = sizeof(T);
+  using Unit = std::conditional_t<kUnit == 4, uint32_t, std::conditional_t<kUnit == 2, uint16_t, uint8_t>>;
+  const int64_t columns = box.length[kColumns], step = box.from[kColumns], pitch = std::abs(box.from[kRows]);
+  const bool fits =
+      columns * kSize <= kBytes && std::abs((columns - 1) * step) + kSize <= pitch && pitch <= kBytes;
+  return fits && (step | pitch) % kUnit == 0 && box.length[kRows] >= 64 ? shuffle<T, Unit, kBytes / kUnit>
+                                                                        : nullptr;
 }
 #endif
 
@@ -153,6 +234,7 @@ template <typename T>
 Move choose(const Box& box) {
   constexpr int64_t kSize = sizeof(T);
   const int64_t rows = box.length[kRows], columns = box.length[kColumns], step = box.from[kColumns];
+  if (box.offsets) return planes<listed<T>>;
   if (box.to[kColumns] != kSize) return each<T>;
   if constexpr (kSize <= 8) {
     const bool dense = box.to[kRows] == columns * kSize,
@@ -167,8 +249,7 @@ Move choose(const Box& box) {
     if (transposed && rows >= 4 && columns >= 4 && step)
       return transpose<T, std::min<int>(16, TW_VECTOR_BYTES / kSize)>;
 #ifdef TW_HAS_BYTE_SHUFFLE
-    const int64_t reach = std::abs((columns - 1) * step) + kSize, pitch = std::abs(box.from[kRows]);
-    if (dense && rows >= 64 && columns * kSize <= 16 && reach <= pitch && pitch <= 16) return shuffle<T>;
+    if (Move move = dense ? choose_shuffle<T>(box) : nullptr) return move;
 #endif
     if (columns >= 16 && step == 0) return planes<spaced<T, 0>>;
     if (columns >= 16 && step == -kSize) return planes<spaced<T, -1>>;

@@ -1,18 +1,41 @@
 #include "pipeline.h"
 
+#include <cstring>
 #include <stdexcept>
+
+#include "floats.h"
 
 namespace tw::kernel {
 namespace {
 
+bool is_integer(Kind kind) { return kind >= kInt8 && kind <= kUInt64; }
 bool is_narrow_float(Kind kind) { return kind >= kFloat16 && kind <= kE2M1; }
 bool is_sub_byte_integer(Kind kind) { return kind >= kInt4 && kind <= kUInt2; }
 bool is_complex(Kind kind) { return kind >= kComplex64; }
 
+// Whether two steps from bytes to floats give the same bits for every byte in every channel.
+bool agree(Step a, Step b, const Math& math) {
+  StandardFloats standard;
+  // Each byte is tried in neighbouring vectors, which may take different instructions.
+  constexpr int kCount = 3 * 256;
+  uint8_t bytes[kCount], results[2][sizeof(float) * kCount];
+  for (int i = 0; i < kCount; ++i) bytes[i] = static_cast<uint8_t>(i + i / 256 * 8);
+  for (size_t at = 0; at < math.scales.size(); at += sizeof(float)) {
+    const Terms terms{&math.shifts[at], &math.scales[at], math.factor, false};
+    a(bytes, results[0], kCount, terms);
+    b(bytes, results[1], kCount, terms);
+    if (std::memcmp(results[0], results[1], sizeof results[0])) return false;
+  }
+  return true;
+}
+
 class Builder {
  public:
   Builder(Pipeline& pipeline)
-      : loops_(*pipeline.loops), stages_(pipeline.stages), kind_(pipeline.source.kind) {}
+      : loops_(*pipeline.loops),
+        stages_(pipeline.stages),
+        from_channel_(pipeline.from_channel),
+        kind_(pipeline.source.kind) {}
 
   void add(Step step, Kind result) {
     if (!step) throw std::invalid_argument("the kernel has no way between these dtypes");
@@ -31,7 +54,9 @@ class Builder {
   // Every kind on the way holds the value exactly or rounded to odd, so that it is rounded once.
   void cast(Kind to) {
     while (kind_ != to) {
-      if (Step direct = loops_.cast[kind_][to])
+      if (is_integer(kind_) && is_integer(to) && kWidth[kind_] == kWidth[to])
+        kind_ = to;  // the same bits
+      else if (Step direct = loops_.cast[kind_][to])
         add(direct, to);
       else if (is_complex(kind_))
         add(nullptr, to);
@@ -52,20 +77,28 @@ class Builder {
     }
   }
 
-  void compute(Operation operation, int index, Kind destination) {
-    const auto& steps = loops_.math[operation];
-    const Kind work = operation == kNormalizeDouble ? kFloat64 : kFloat32;
-    const bool quantizes = operation == kQuantize || operation == kQuantizeFloat;
+  void compute(const Math& math, int index, Kind destination) {
+    const auto& steps = loops_.math[math.operation];
+    const Kind work = math.operation == kNormalizeDouble ? kFloat64 : kFloat32;
+    const bool quantizes = math.operation == kQuantize || math.operation == kQuantizeFloat;
     if (is_sub_byte_integer(kind_)) cast(kInt8);
     if (quantizes || !steps[kind_][0]) cast(work);
-    const Kind end = !quantizes ? kind_ : steps[destination][0] ? destination : work;
-    stages_.push_back({{steps[end][0], steps[end][1]}, index});
+    const Kind stored = is_sub_byte_integer(destination) ? kInt8 : destination;
+    const Kind end = !quantizes ? kind_ : steps[stored][0] ? stored : work;
+    const bool from_bytes = math.operation == kNormalize && end == kUInt8;
+    const Step quickly = loops_.math[kNormalizeQuickly][end][0];
+    const bool quick = from_bytes && quickly && agree(quickly, steps[end][0], math);
+    for (int apart = 0; from_bytes && stages_.empty() && apart < 5; ++apart)
+      from_channel_[apart] = loops_.normalize_channel[apart][quick];
+    stages_.push_back({{quick ? quickly : steps[end][0], steps[end][1]}, index});
     kind_ = quantizes ? end : work;
+    if (quantizes && is_sub_byte_integer(destination)) add(loops_.clamp[destination], destination);
   }
 
  private:
   const Loops& loops_;
   std::vector<Stage>& stages_;
+  Step* from_channel_;
   Kind kind_;
 };
 
@@ -75,9 +108,10 @@ Pipeline::Pipeline(const Loops& loops, Elements source, Elements destination, st
     : loops(&loops), source(source), destination(destination), maths(std::move(given)) {
   Builder builder(*this);
   builder.resolve(source);
-  for (size_t i = 0; i < maths.size(); ++i)
-    builder.compute(maths[i].operation, static_cast<int>(i), destination.kind);
+  for (size_t i = 0; i < maths.size(); ++i) builder.compute(maths[i], static_cast<int>(i), destination.kind);
+  const size_t computed = stages.size();
   builder.cast(destination.kind);
+  streams_itself = !maths.empty() && stages.size() == computed && destination.kind == kFloat32;
 }
 
 }  // namespace tw::kernel

@@ -33,6 +33,8 @@ struct Pipeline {
   Elements source, destination;
   std::vector<Math> maths;
   std::vector<Stage> stages;
+  Step from_channel[5] = {};    // the first step, for source bytes that far apart, if there is such a one
+  bool streams_itself = false;  // whether the last step heeds Terms::streams
 
   // Throws std::invalid_argument if no steps lead there.
   Pipeline(const Loops& loops, Elements source, Elements destination, std::vector<Math> maths);

@@ -7,12 +7,9 @@ namespace tw::kernel {
 namespace {
 
 constexpr int64_t kShortRow = 128;  // elements; shorter runs are mostly the loops' tails
-constexpr int64_t kStraightBytes = 256 << 10;
-
-int64_t tune(const char* name, int64_t usual) {
-  const char* v = getenv(name);
-  return v ? atoll(v) : usual;
-}
+constexpr int64_t kTileBytes = 256 << 10, kTransposedTileBytes = 1 << 20;
+// From this size, little of a destination would still be in a cache when it is read.
+constexpr int64_t kStreamFrom = 16 << 20;
 
 void flip(Loop& loop, int64_t* start) {
   for (int o = 0; o < kOperands; ++o) {
@@ -57,6 +54,10 @@ Loop take(std::vector<Loop>& loops, int64_t limit = 0) {
 
 int64_t source_step(const Loop& loop) { return std::abs(loop.step[kSource]); }
 
+bool is_transposed(const Loop* axes) {
+  return source_step(axes[kRows]) && source_step(axes[kRows]) < source_step(axes[kColumns]);
+}
+
 // At most about `room` of a length, in whole blocks of the widest transposition.
 int64_t part(int64_t length, int64_t room) {
   if (length <= std::max<int64_t>(room, 16)) return length;
@@ -66,10 +67,9 @@ int64_t part(int64_t length, int64_t room) {
 // `room` is at least 1024 elements.
 void cut(const Loop* axes, int64_t room, bool buffered, int64_t* tile) {
   const int64_t planes = axes[kPlanes].length, rows = axes[kRows].length, columns = axes[kColumns].length;
-  const bool transposed = source_step(axes[kRows]) && source_step(axes[kRows]) < source_step(axes[kColumns]);
-  if (transposed) {
+  if (is_transposed(axes)) {
     tile[kColumns] =
-        part(columns, std::max(std::min(buffered ? kShortRow : tune("TC", 128), room / 16), room / rows));
+        part(columns, std::max(std::min(buffered ? kShortRow : 2 * kShortRow, room / 16), room / rows));
     tile[kRows] = part(rows, room / tile[kColumns]);
   } else {
     tile[kColumns] = part(columns, room);
@@ -77,29 +77,66 @@ void cut(const Loop* axes, int64_t room, bool buffered, int64_t* tile) {
     const bool crossed =
         planes > 1 && source_step(axes[kPlanes]) < source_step(axes[kRows]) && columns < kShortRow;
     const int64_t fit = room / tile[kColumns];
-    tile[kRows] = std::min(rows, crossed ? std::max(std::min(fit, tune("TR", 16)), fit / planes) : fit);
+    tile[kRows] = std::min(rows, crossed ? std::max(std::min(fit, int64_t{16}), fit / planes) : fit);
   }
   tile[kPlanes] = std::clamp<int64_t>(room / (tile[kRows] * tile[kColumns]), 1, planes);
 }
 
 // Whether the tile is one run of adjacent elements for this operand.
 bool is_run(const Plan& plan, int operand, int64_t width) {
+  bool whole = true;  // the axes further in
   for (int axis = kColumns; axis >= kPlanes; --axis) {
-    if (plan.tile[axis] > 1 && plan.axes[axis].step[operand] != width) return false;
+    if (plan.tile[axis] > 1 && (!whole || plan.axes[axis].step[operand] != width)) return false;
     width *= plan.axes[axis].length;
+    whole &= plan.tile[axis] == plan.axes[axis].length;
   }
-  return plan.tile[kPlanes] == 1 || plan.tile[kRows] == plan.axes[kRows].length;
+  return true;
+}
+
+// Three very short loops would make a tile that is all overhead. Then the innermost loops become one,
+// whose places in the source are listed.
+std::vector<int64_t> list_short_loops(std::vector<Loop>& loops, int64_t width) {
+  const auto inner = loops.rbegin();
+  if (loops.size() <= 3 || inner->length >= 16 || inner->step[kDestination] != width ||
+      inner[0].length * inner[1].length * inner[2].length >= 1024 ||
+      inner[1].step[kDestination] != inner->length * width)
+    return {};
+  std::vector<int64_t> offsets{0};
+  for (int64_t count = 1; !loops.empty(); count = offsets.size()) {
+    const Loop loop = loops.back();
+    if (loop.step[kDestination] != count * width || count * loop.length > 1024) break;
+    for (int64_t i = count; i < count * loop.length; ++i)
+      offsets.push_back(offsets[i - count] + loop.step[kSource]);
+    loops.pop_back();
+  }
+  loops.push_back({static_cast<int64_t>(offsets.size()), {0, width}});
+  return offsets;
+}
+
+// Short runs that are adjacent on both sides, such as RGBA pixels, move as one wider element.
+int64_t widen(std::vector<Loop>& loops, int64_t width) {
+  if (loops.size() < 2 || loops.back().step[kSource] != width || loops.back().step[kDestination] != width)
+    return width;
+  const int64_t wide = width * loops.back().length;
+  if (wide != 2 && wide != 4 && wide != 8) return width;
+  loops.pop_back();
+  return wide;
 }
 
 }  // namespace
 
 Plan::Plan(const Pipeline& pipeline, Nest nest) {
-  const int64_t in = kWidth[pipeline.source.kind], out = kWidth[pipeline.destination.kind];
+  int64_t in = kWidth[pipeline.source.kind], out = kWidth[pipeline.destination.kind];
   const int maths = static_cast<int>(pipeline.maths.size());
   std::copy_n(nest.start, kOperands, start);
   std::vector<Loop> loops = merged(std::move(nest.loops), start);
   bytes = in + out;
   for (const Loop& loop : loops) bytes *= loop.length;
+  streams = bytes / (in + out) * out >= kStreamFrom;
+  const bool packed = pipeline.source.packed || pipeline.destination.packed;
+  const bool converts = packed || !pipeline.stages.empty();
+  if (!converts) in = out = widen(loops, in);
+  if (!packed && !maths) offsets = list_short_loops(loops, out);
 
   // The columns run along the destination. The rows run along the source, if that is another way.
   Loop &planes = axes[kPlanes], &rows = axes[kRows], &columns = axes[kColumns];
@@ -109,7 +146,6 @@ Plan::Plan(const Pipeline& pipeline, Nest nest) {
   planes = take(loops, columns.length < kShortRow ? source_step(rows) : 0);
   if (rows.step[kSource] == -in && source_step(columns) > in) flip(rows, start);
 
-  const bool converts = !pipeline.stages.empty() || pipeline.source.packed || pipeline.destination.packed;
   flat = columns.length < kShortRow;
   for (int m = 0; m < maths; ++m)
     flat |= columns.step[kFirstMath + m] != 0 && columns.step[kFirstMath + m] != 1;
@@ -122,10 +158,9 @@ Plan::Plan(const Pipeline& pipeline, Nest nest) {
   gathers = pipeline.source.packed || columns.step[kSource] != in;
   scatters = pipeline.destination.packed || columns.step[kDestination] != out;
   const bool buffered = converts && (flat || gathers || scatters);
-  const bool straight = !gathers && !scatters && !flat;
-  const int64_t room = (buffered   ? kBufferBytes
-                        : straight ? tune("TS", kStraightBytes)
-                                   : tune("TB", 65536)) /
+  const int64_t room = (buffered              ? kBufferBytes
+                        : is_transposed(axes) ? kTransposedTileBytes
+                                              : kTileBytes) /
                        std::max(in, out);
   cut(axes, spelled ? kMaxTerms : room, buffered, tile);
   if (flat) {
@@ -133,7 +168,12 @@ Plan::Plan(const Pipeline& pipeline, Nest nest) {
     scatters = pipeline.destination.packed || !is_run(*this, kDestination, out);
   }
 
-  Box whole, gathered, scattered;
+  if (const int64_t apart = columns.step[kSource]; !flat && !varies[0] && apart > 0 && apart < 5)
+    from_channel = pipeline.from_channel[apart];
+  if (from_channel) gathers = false;
+
+  Box whole{}, gathered{}, scattered{};
+  if (!offsets.empty()) whole.offsets = gathered.offsets = offsets.data();
   for (int64_t axis = kColumns, dense = 1; axis >= kPlanes; dense *= tile[axis--]) {
     whole.length[axis] = gathered.length[axis] = scattered.length[axis] = tile[axis];
     whole.from[axis] = gathered.from[axis] = axes[axis].step[kSource];

@@ -28,8 +28,9 @@ struct Plan {
   };
 
   int64_t start[kOperands];
-  std::vector<Outer> outer;  // outermost first
-  Loop axes[3];              // the planes, rows and columns, at their full lengths
+  std::vector<Outer> outer;      // outermost first
+  Loop axes[3];                  // the planes, rows and columns, at their full lengths
+  std::vector<int64_t> offsets;  // of the columns in the source, if they stand for several short loops
   int64_t tile[3];
   int64_t tiles = 1, bytes;  // in all; bytes read and written
   bool divisible;            // whether threads may share it: no byte lies in two tiles
@@ -37,6 +38,8 @@ struct Plan {
   // With no stages, `direct` does it all. Otherwise a side that is not in runs goes through a buffer.
   Move direct = nullptr, gather = nullptr, scatter = nullptr;
   bool gathers = false, scatters = false;
+  Step from_channel = nullptr;  // stands for the first stage and the gathering
+  bool streams;                 // whether the destination is written past the caches
   bool flat = false;            // a tile is one run; otherwise each of its rows is
   bool varies[kMaxMaths] = {};  // whether the terms change within a run
 

@@ -15,6 +15,12 @@
 
 #include "loops.h"
 
+#ifndef __clang__
+// GCC 12 warns of its own AVX-512 header's undefined vectors.
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#endif
+
 #define TW_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
 #define TW_BEGIN_TARGET(features) \

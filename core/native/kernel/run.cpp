@@ -2,14 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cfenv>
 #include <cstring>
 #include <memory>
 
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
-
+#include "floats.h"
 #include "threads.h"
 
 namespace tw::kernel {
@@ -17,7 +13,8 @@ namespace {
 
 // A thread repays its waking from about this many bytes, read and written. See docs/kernel.md.
 constexpr int64_t kBytesPerThread = 1 << 20;
-constexpr int64_t kBlock = 512;  // elements between two stages
+// Elements between two stages. Shorter blocks keep streamed writes and arithmetic going at the same time.
+constexpr int64_t kBlock = 512, kStreamedBlock = 256;
 
 struct alignas(64) Scratch {
   uint8_t gathered[kBufferBytes], converted[kBufferBytes];
@@ -31,28 +28,6 @@ Scratch* thread_scratch() {
   if (!scratch) scratch.reset(new (std::nothrow) Scratch);
   return scratch.get();
 }
-
-// A thread may flush subnormals to zero, as after torch.set_flush_denormal. The results must not.
-class StandardFloats {
-#ifdef __x86_64__
-  static constexpr unsigned kStandard = 0x1f80, kFlags = 0x3f;
-  const unsigned saved_ = _mm_getcsr();
-
- public:
-  StandardFloats() {
-    if ((saved_ & ~kFlags) != kStandard) _mm_setcsr(kStandard);
-  }
-  ~StandardFloats() {
-    if ((saved_ & ~kFlags) != kStandard) _mm_setcsr(saved_);
-  }
-#else
-  std::fenv_t saved_;
-
- public:
-  StandardFloats() { std::fegetenv(&saved_), std::fesetenv(FE_DFL_ENV); }
-  ~StandardFloats() { std::fesetenv(&saved_); }
-#endif
-};
 
 template <typename Float>
 void spell(const std::vector<uint8_t>& table, int64_t first, const Plan& plan, int operand,
@@ -93,6 +68,9 @@ class Walker {
       for (; index[i] + 1 == outer[i].length; --i) advance(i, -index[i]);
       advance(i, 1);
     }
+#ifdef __x86_64__
+    if (plan_.streams) _mm_sfence();  // streamed writes are not ordered otherwise
+#endif
   }
 
  private:
@@ -104,6 +82,8 @@ class Walker {
       box.from[axis] = plan_.axes[axis].step[kSource];
       box.to[axis] = plan_.axes[axis].step[kDestination];
     }
+    box.streams = plan_.streams;
+    box.offsets = plan_.offsets.empty() ? nullptr : plan_.offsets.data();
     if (plan_.direct) return plan_.direct(source_ + at[kSource], destination_ + at[kDestination], box);
 
     const auto make_dense = [length](int64_t* steps, int64_t width) {
@@ -113,6 +93,7 @@ class Walker {
     const uint8_t* in = plan_.gathers ? scratch_.gathered : source_ + at[kSource];
     uint8_t* out = plan_.scatters ? scratch_.converted : destination_ + at[kDestination];
     if (plan_.gathers) {
+      gathering.streams = false;
       make_dense(gathering.to, in_width);
       make_dense(box.from, in_width);
       if (plan_.gather)
@@ -133,7 +114,7 @@ class Walker {
   // Runs the stages over a box whose rows are adjacent elements on both sides.
   void convert(const uint8_t* in, uint8_t* out, const Box& box, const int64_t* at) {
     const int64_t planes = box.length[kPlanes], rows = box.length[kRows], columns = box.length[kColumns];
-    Terms terms[kMaxMaths];
+    Terms terms[kMaxMaths] = {};
     for (int64_t p = 0; p < planes; ++p)
       for (int64_t r = 0; r < rows; ++r) {
         for (size_t m = 0; m < pipeline_.maths.size(); ++m) {
@@ -150,7 +131,7 @@ class Walker {
   Terms find_terms(size_t m, int64_t channel, const int64_t* length) {
     const Math& math = pipeline_.maths[m];
     if (!plan_.flat || !plan_.varies[m])
-      return {&math.shifts[channel * math.width()], &math.scales[channel * math.width()], math.factor};
+      return {&math.shifts[channel * math.width()], &math.scales[channel * math.width()], math.factor, false};
     // Interleaved channels repeat from tile to tile, so they are spelled out once.
     const int64_t key[4] = {channel, length[kPlanes], length[kRows], length[kColumns]};
     if (!std::equal(key, key + 4, spelled_[m])) {
@@ -159,23 +140,33 @@ class Walker {
       spell_out(math.scales, channel, plan_, kFirstMath + m, length, scratch_.scales[m]);
       std::copy_n(key, 4, spelled_[m]);
     }
-    return {scratch_.shifts[m], scratch_.scales[m], math.factor};
+    return {scratch_.shifts[m], scratch_.scales[m], math.factor, false};
   }
 
   void convert_run(const uint8_t* in, uint8_t* out, int64_t count, Terms* terms) {
     const std::vector<Stage>& stages = pipeline_.stages;
     if (stages.empty())
       return static_cast<void>(std::memcpy(out, in, count));  // sub-byte elements, as they are
-    const int64_t block = stages.size() == 1 ? count : kBlock;
-    for (int64_t done = 0; done < count; done += block) {
-      const int64_t size = std::min(block, count - done);
-      const uint8_t* from = in + done * kWidth[pipeline_.source.kind];
+    const int64_t width = kWidth[pipeline_.destination.kind];
+    const int64_t apart =
+        plan_.from_channel ? plan_.axes[kColumns].step[kSource] : kWidth[pipeline_.source.kind];
+    const bool past_caches = plan_.streams && !plan_.scatters && count * width >= 512;
+    const bool streams = past_caches && !(pipeline_.streams_itself && stages.size() == 1);
+    terms[0].streams = past_caches && !streams;
+    // A first block that ends on a cache line lets the others be streamed whole.
+    int64_t size = streams ? kStreamedBlock - static_cast<int64_t>(uintptr_t(out) % 64) / width : kBlock;
+    if (stages.size() == 1 && !streams) size = count;
+    for (int64_t done = 0; done < count; done += size, size = streams ? kStreamedBlock : kBlock) {
+      size = std::min(size, count - done);
+      const uint8_t* from = in + done * apart;
       for (size_t i = 0; i < stages.size(); ++i) {
-        uint8_t* to =
-            i + 1 < stages.size() ? scratch_.between[i % 2] : out + done * kWidth[pipeline_.destination.kind];
-        stages[i].step[plan_.varies[stages[i].math]](from, to, size, terms[stages[i].math]);
+        uint8_t* to = i + 1 < stages.size() || streams ? scratch_.between[i % 2] : out + done * width;
+        const Step step =
+            i == 0 && plan_.from_channel ? plan_.from_channel : stages[i].step[plan_.varies[stages[i].math]];
+        step(from, to, size, terms[stages[i].math]);
         from = to;
       }
+      if (streams) pipeline_.loops->stream(from, out + done * width, size * width);
       for (size_t m = 0; m < pipeline_.maths.size(); ++m) {
         const int64_t bytes = plan_.varies[m] ? size * pipeline_.maths[m].width() : 0;
         terms[m].shift = static_cast<const uint8_t*>(terms[m].shift) + bytes;

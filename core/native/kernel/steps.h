@@ -10,9 +10,16 @@
 namespace tw::kernel {
 namespace {
 
+// The last group steps back over the one before it: a scalar tail would cost as much as a short run.
 template <typename From, typename To, To (*kFunction)(From)>
 TW_STEP(apply) {
-  for (int64_t i = 0; i < count; ++i) store(out, i, kFunction(load<From>(in, i)));
+  constexpr int64_t kGroup = TW_VECTOR_BYTES;
+  for (int64_t next = 0; count >= kGroup && next < count; next += kGroup) {
+    const int64_t first = std::min(next, count - kGroup);
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < kGroup; ++i) store(out, first + i, kFunction(load<From>(in, first + i)));
+  }
+  for (int64_t i = 0; count < kGroup && i < count; ++i) store(out, i, kFunction(load<From>(in, i)));
 }
 
 // A real step on each part of complex elements.
@@ -42,9 +49,6 @@ TW_STEP(encode_float16) {
   for (; i + 8 <= count; i += 8) store(out + 2 * i, 0, _mm256_cvtps_ph(load<__m256>(in + 4 * i), 0));
   for (; i < count; ++i) store<uint16_t>(out, i, _cvtss_sh(load<float>(in, i), 0));
 }
-#else
-constexpr Step decode_float16 = apply<uint16_t, float, Float16::decode>;
-constexpr Step encode_float16 = apply<float, uint16_t, Float16::encode>;
 #endif
 
 template <int kBits>
@@ -100,28 +104,143 @@ TW_STEP(complex_to_bool) {
     out[i] = (load<Part>(in, 2 * i) != 0) | (load<Part>(in, 2 * i + 1) != 0);
 }
 
-// Division, not multiplication by an inverse: the bits are then those of ONNX and of NumPy.
-template <Operation kOperation, typename In, typename Out, bool kEach>
-TW_STEP(math) {
-  using Float = std::conditional_t<kOperation == kNormalizeDouble, double, float>;
-  const auto* __restrict shifts = static_cast<const Float*>(terms.shift);
-  const auto* __restrict scales = static_cast<const Float*>(terms.scale);
-  const Float factor = static_cast<Float>(terms.factor), first_shift = shifts[0], first_scale = scales[0];
-  for (int64_t i = 0; i < count; ++i) {
-    const Float shift = kEach ? shifts[i] : first_shift, scale = kEach ? scales[i] : first_scale;
-    Float value = static_cast<Float>(load<In>(in, i));
-    if constexpr (kOperation == kDequantize) {
-      value = (value - shift) * scale;
-    } else if constexpr (kOperation == kQuantize) {
-      value /= scale;
-      value = __builtin_rintf(value == value ? value : 0) + shift;
-    } else if constexpr (kOperation == kQuantizeFloat) {
-      value /= scale;
-    } else {
-      value = (value * factor - shift) / scale;
-    }
-    store(out, i, convert<Out>(value));
+TW_INLINE Floats rounded(Floats value) {
+  const Floats sign = Floats(Bits(value) & 0x80000000), magic = Floats(Bits(sign) | Bits(splat(0x1p23f)));
+  return Floats(Bits(value) ^ Bits(sign)) < 0x1p23f ? value + magic - magic : value;
+}
+
+// kOperations stands for none. Quotients are exact, so the bits are those of ONNX and of NumPy.
+template <Operation kOperation, typename Out>
+TW_INLINE Floats compute(Floats value, Floats shift, Floats scale, float factor) {
+  if constexpr (kOperation == kDequantize) return (value - shift) * scale;
+  if constexpr (kOperation == kQuantizeFloat) return value / scale;
+  if constexpr (kOperation == kNormalize) return (value * factor - shift) / scale;
+  if constexpr (kOperation == kQuantize && std::is_same_v<Out, Float32>)
+    return rounded(clamped(value / scale, -0x1p32f, 0x1p32f)) + shift;
+  if constexpr (kOperation == kQuantize)
+    return clamped(value / scale, -0x1p20f, 0x1p20f) + 0x1.8p23f + (shift - 0x1.8p23f);
+#if TW_VECTOR_BYTES > 16
+  // The divider is slower than memory. A product corrected by its remainder is nearly always the quotient.
+  if constexpr (kOperation == kNormalizeQuickly) {
+    const Floats dividend = value * factor - shift, inverse = 1 / scale, guess = dividend * inverse;
+    return TW_X86(fmadd_ps)(TW_X86(fnmadd_ps)(guess, scale, dividend), inverse, guess);
   }
+#endif
+  return value;
+}
+
+template <typename In, Operation kOperation, typename Out, bool kEach, bool kStreams>
+TW_INLINE void convert_group(const uint8_t* in, uint8_t* out, const void* shifts, const void* scales,
+                             Floats shift, Floats scale, float factor) {
+  decltype(Out::encode(shift)) results[4];
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    if (kEach) shift = load<Floats>(shifts, i), scale = load<Floats>(scales, i);
+    const Floats value = In::decode(load_lanes<typename In::Raw>(in + i * kLanes * sizeof(typename In::Raw)));
+    // The divider and the multipliers work side by side.
+    const bool divides = kOperation == kNormalizeQuickly && i % 2;
+    results[i] = Out::encode(divides ? compute<kNormalize, Out>(value, shift, scale, factor)
+                                     : compute<kOperation, Out>(value, shift, scale, factor));
+  }
+  if constexpr (kStreams)
+    for (int at = 0; at < 4 * TW_VECTOR_BYTES; at += 64)
+      stream_line(reinterpret_cast<uint8_t*>(results) + at, out + at);
+  else
+    store_lanes<typename Out::Raw>(out, results);
+}
+
+// Decodes, computes and encodes in float32 lanes. The last group steps back over the one before it,
+// or is padded, so that every element takes the same instructions.
+template <typename In, Operation kOperation, typename Out, bool kEach = false>
+TW_STEP(through_floats) {
+  constexpr int64_t kGroup = 4 * kLanes, kIn = sizeof(typename In::Raw), kOut = sizeof(typename Out::Raw);
+  constexpr bool kComputes = kOperation != kOperations;
+  const auto *shifts = static_cast<const float*>(terms.shift),
+             *scales = static_cast<const float*>(terms.scale);
+  const Floats shift = splat(kComputes ? *shifts : 0), scale = splat(kComputes ? *scales : 0);
+  const float factor = kComputes ? static_cast<float>(terms.factor) : 0;
+  if (count < kGroup) {
+    float padded[4][kGroup] = {};
+    __builtin_memcpy(padded[0], in, std::is_class_v<typename In::Raw> ? (count - 1) * kIn + 1 : count * kIn);
+    if (kEach) __builtin_memcpy(padded[1], shifts, count * 4), __builtin_memcpy(padded[2], scales, count * 4);
+    through_floats<In, kOperation, Out, kEach>(
+        reinterpret_cast<uint8_t*>(padded[0]), reinterpret_cast<uint8_t*>(padded[3]), kGroup,
+        kEach ? Terms{padded[1], padded[2], terms.factor, false} : Terms{shifts, scales, factor, false});
+    __builtin_memcpy(out, padded[3], count * kOut);
+    return;
+  }
+  constexpr bool kMayStream = kComputes && kOut == 4;
+  const bool streams = kMayStream && terms.streams && uintptr_t(out) % 4 == 0;
+  for (int64_t i = 0; i < count;) {
+    i = std::min(i, count - kGroup);
+    const int64_t skew = streams ? uintptr_t(out + i * kOut) % 64 / 4 : 0;
+    if constexpr (kMayStream)
+      if (streams && !skew) {
+        for (; i + kGroup <= count; i += kGroup)
+          convert_group<In, kOperation, Out, kEach, true>(in + i * kIn, out + i * kOut, shifts + kEach * i,
+                                                          scales + kEach * i, shift, scale, factor);
+        continue;
+      }
+    convert_group<In, kOperation, Out, kEach, false>(in + i * kIn, out + i * kOut, shifts + kEach * i,
+                                                     scales + kEach * i, shift, scale, factor);
+    i += i + kGroup == count ? kGroup : kGroup - skew;
+  }
+}
+
+#ifdef TW_X86
+// x86 converts NaN and what is too large to the smallest integer. Compilers mend that slowly.
+TW_INLINE Ints load_truncated(const uint8_t* in, float) {
+  const Floats values = load<Floats>(in);
+  return (Ints(TW_X86(cvttps_epi32)(values)) ^ (values >= 0x1p31f)) & (values == values);
+}
+
+TW_INLINE Ints load_truncated(const uint8_t* in, double) {
+  using Doubles = VectorOf<double, kLanes / 2>::type;
+  const auto half = [in](int i) {
+    const Doubles values = load<Doubles>(in, i);
+    return TW_X86(cvttpd_epi32)(
+        TW_X86(min_pd)(Doubles(Register(values) & Register(values == values)), Doubles{} + 0x7fffffff));
+  };
+#if TW_VECTOR_BYTES == 64
+  return Ints(_mm512_inserti64x4(_mm512_castsi256_si512(half(0)), half(1), 1));
+#elif TW_VECTOR_BYTES == 32
+  return Ints(_mm256_set_m128i(half(1), half(0)));
+#else
+  return Ints(_mm_unpacklo_epi64(half(0), half(1)));
+#endif
+}
+
+template <typename Float, typename To>
+TW_STEP(truncate) {
+  constexpr int64_t kGroup = 4 * kLanes;
+  constexpr int32_t kLow = std::numeric_limits<To>::min(), kHigh = std::numeric_limits<To>::max();
+  for (int64_t next = 0; count >= kGroup && next < count; next += kGroup) {
+    const int64_t first = std::min(next, count - kGroup);
+    Ints lanes[4];
+    for (int i = 0; i < 4; ++i) {
+      lanes[i] = load_truncated(in + (first + i * kLanes) * sizeof(Float), Float{});
+      // The other types saturate as they are packed.
+      if (std::is_same_v<To, uint16_t>) lanes[i] = lanes[i] > kLow ? lanes[i] : Ints{} + kLow;
+      if (std::is_same_v<To, uint16_t>) lanes[i] = lanes[i] < kHigh ? lanes[i] : Ints{} + kHigh;
+    }
+    store_lanes<To>(out + first * sizeof(To), lanes);
+  }
+  for (int64_t i = 0; count < kGroup && i < count; ++i) store(out, i, saturate<To>(load<Float>(in, i)));
+}
+#endif
+
+template <typename Format>
+constexpr Step kDecode = through_floats<Format, kOperations, Float32>;
+template <typename Format>
+constexpr Step kEncode = through_floats<Float32, kOperations, Format>;
+
+template <bool kEach>
+TW_STEP(normalize_doubles) {
+  const auto *shifts = static_cast<const double*>(terms.shift),
+             *scales = static_cast<const double*>(terms.scale);
+  const double factor = terms.factor;
+  for (int64_t i = 0; i < count; ++i)
+    store(out, i, (load<double>(in, i) * factor - shifts[kEach * i]) / scales[kEach * i]);
 }
 
 }  // namespace

@@ -38,8 +38,8 @@ void add_casts(Loops& loops) {
 
 template <typename Format>
 void add_narrow_float(Loops& loops, Kind kind) {
-  loops.cast[kind][kFloat32] = apply<typename Format::Raw, float, Format::decode>;
-  loops.cast[kFloat32][kind] = apply<float, typename Format::Raw, Format::encode>;
+  loops.cast[kind][kFloat32] = kDecode<Format>;
+  loops.cast[kFloat32][kind] = kEncode<Format>;
 }
 
 template <int kBits>
@@ -78,18 +78,27 @@ void add_width(Loops& loops, Kind signed_kind, Kind unsigned_kind) {
 
 template <Operation kOperation, typename In, typename Out>
 void add_math(Loops& loops, Kind kind) {
-  loops.math[kOperation][kind][false] = math<kOperation, In, Out, false>;
-  loops.math[kOperation][kind][true] = math<kOperation, In, Out, true>;
+  loops.math[kOperation][kind][false] = through_floats<In, kOperation, Out, false>;
+  loops.math[kOperation][kind][true] = through_floats<In, kOperation, Out, true>;
+}
+
+template <typename T>
+void add_small_integer(Loops& loops, Kind kind) {
+  loops.cast[kFloat32][kind] = kEncode<SmallInteger<T>>;
+#ifdef TW_X86
+  loops.cast[kFloat64][kind] = truncate<double, T>;
+#endif
+  add_math<kDequantize, SmallInteger<T>, Float32>(loops, kind);
+  add_math<kQuantize, Float32, SmallInteger<T>>(loops, kind);
 }
 
 Loops make_loops(const char* name) {
   Loops loops{};
   loops.name = name;
   loops.choose_move = choose_move;
+  loops.stream = stream;
   add_casts<Bool, int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, float, double>(
       loops);
-  loops.cast[kFloat16][kFloat32] = decode_float16;
-  loops.cast[kFloat32][kFloat16] = encode_float16;
   add_narrow_float<BFloat16>(loops, kBFloat16);
   add_narrow_float<E4M3FN>(loops, kE4M3FN);
   add_narrow_float<E4M3FNUZ>(loops, kE4M3FNUZ);
@@ -115,17 +124,34 @@ Loops make_loops(const char* name) {
   loops.to_odd[kUInt64] = apply<uint64_t, double, integer_to_odd<double, uint64_t>>;
   loops.to_odd[kFloat64] = apply<double, float, double_to_odd>;
 
-  // The usual byte-wide ends are fused with their cast.
-  add_math<kNormalize, float, float>(loops, kFloat32);
-  add_math<kNormalize, uint8_t, float>(loops, kUInt8);
-  add_math<kNormalizeDouble, double, double>(loops, kFloat64);
-  add_math<kDequantize, float, float>(loops, kFloat32);
-  add_math<kDequantize, int8_t, float>(loops, kInt8);
-  add_math<kDequantize, uint8_t, float>(loops, kUInt8);
-  add_math<kQuantize, float, float>(loops, kFloat32);
-  add_math<kQuantize, float, int8_t>(loops, kInt8);
-  add_math<kQuantize, float, uint8_t>(loops, kUInt8);
-  add_math<kQuantizeFloat, float, float>(loops, kFloat32);
+  // The usual ends are fused with their cast.
+  add_small_integer<int8_t>(loops, kInt8);
+  add_small_integer<uint8_t>(loops, kUInt8);
+  add_small_integer<int16_t>(loops, kInt16);
+  add_small_integer<uint16_t>(loops, kUInt16);
+  add_math<kNormalize, SmallInteger<uint8_t>, Float32>(loops, kUInt8);
+  add_math<kNormalize, Float32, Float32>(loops, kFloat32);
+  add_math<kDequantize, Float32, Float32>(loops, kFloat32);
+  add_math<kQuantize, Float32, Float32>(loops, kFloat32);
+  add_math<kQuantizeFloat, Float32, Float32>(loops, kFloat32);
+  loops.math[kNormalizeDouble][kFloat64][false] = normalize_doubles<false>;
+  loops.math[kNormalizeDouble][kFloat64][true] = normalize_doubles<true>;
+#ifdef TW_X86
+  loops.cast[kFloat32][kInt32] = truncate<float, int32_t>;
+  loops.cast[kFloat64][kInt32] = truncate<double, int32_t>;
+#endif
+#if TW_VECTOR_BYTES > 16
+  loops.cast[kFloat16][kFloat32] = decode_float16;
+  loops.cast[kFloat32][kFloat16] = encode_float16;
+  loops.math[kNormalizeQuickly][kUInt8][false] =
+      through_floats<SmallInteger<uint8_t>, kNormalizeQuickly, Float32>;
+  loops.normalize_channel[3][false] = through_floats<Channel<3>, kNormalize, Float32>;
+  loops.normalize_channel[4][false] = through_floats<Channel<4>, kNormalize, Float32>;
+  loops.normalize_channel[3][true] = through_floats<Channel<3>, kNormalizeQuickly, Float32>;
+  loops.normalize_channel[4][true] = through_floats<Channel<4>, kNormalizeQuickly, Float32>;
+#else
+  add_narrow_float<Float16>(loops, kFloat16);
+#endif
   return loops;
 }
 

@@ -1,15 +1,10 @@
 // Transposition of square blocks in registers. Compiled once for each instruction set.
 #pragma once
 
-#include "codecs.h"
+#include "lanes.h"
 
 namespace tw::kernel {
 namespace {
-
-template <typename T, int kCount>
-struct VectorOf {
-  typedef T type __attribute__((vector_size(kCount * sizeof(T))));
-};
 
 // Interleaves runs of kRun elements from one half of each segment of a and b.
 template <typename T, int kRun, int kSegment, bool kHigh, typename Vector, size_t... kAt>
