@@ -49,6 +49,17 @@ def test_the_demo_bridges_a_model_without_a_copy():
     assert "PyTorch in, PyTorch out, 0 copies" in run_example("demo.py")
 
 
+def test_a_camera_frame_reaches_a_model_and_is_given_back_once():
+    assert run_example("camera_frame.py").splitlines()[2:] == [
+        "The frame went back to the decoder.",
+        "Mean red, green and blue: 1.0 0.0 0.0",
+    ]
+
+
+def test_an_npu_output_becomes_floats_in_one_pass():
+    assert run_example("npu_output.py").endswith("in 1 pass\nanchor 1, row 20, column 30: 0.875")
+
+
 @pytest.mark.download
 def test_semantic_search_ranks_the_right_sentence_first():
     lines = run_example("semantic_search.py").splitlines()
