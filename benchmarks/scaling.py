@@ -1,4 +1,4 @@
-"""How the kernel's time and memory grow with the data, and where a second thread starts to pay. Linux only."""
+"""How the kernel's time and memory grow with the data, and where a second thread pays. Linux only."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""A detector's padded, quantized output, as an NPU leaves it, turned into a float PyTorch tensor in one pass."""
+"""A detector's padded, quantized output from an NPU, turned into a float PyTorch tensor in one pass."""
 
 import tensorway as tw
 

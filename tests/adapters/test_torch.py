@@ -123,7 +123,7 @@ def test_shared_memory_cannot_be_resized_away(target, dtype, grad):
     x = torch.ones(4, dtype=dtype, requires_grad=grad)
     shared = tw.convert(x, target)
     with pytest.raises(RuntimeError, match="not resizable"):
-        torch.cat([torch.zeros(4, dtype=dtype)] * 2, out=x.detach())
+        torch.zeros(8, dtype=dtype, out=x.detach().resize_(0))
     assert tw.as_tensor(shared).tolist() == [1] * 4
 
 

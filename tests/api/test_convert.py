@@ -269,7 +269,7 @@ class Attributes(dict):
         self.__dict__ = self
 
 
-class Pair(tuple):
+class Couple(tuple):
     def __new__(cls, first, second):
         return super().__new__(cls, (first, second))
 
@@ -277,10 +277,10 @@ class Pair(tuple):
 def test_subclasses_of_containers_keep_their_ways():
     assert isinstance(tw.convert(Attributes(a=A), "torch").a, torch.Tensor)
     immutable = torch.fx.immutable_collections
-    for given in (Pair(A, 2), immutable.immutable_list([A, 2]), immutable.immutable_dict({0: A, 1: 2})):
-        result = tw.convert(given, "torch")
-        assert (type(result), type(result[0]), result[1], given[0] is A) == (
-            type(given),
+    for old in (Couple(A, 2), immutable.immutable_list([A, 2]), immutable.immutable_dict({0: A, 1: 2})):
+        result = tw.convert(old, "torch")
+        assert (type(result), type(result[0]), result[1], old[0] is A) == (
+            type(old),
             torch.Tensor,
             2,
             True,

@@ -132,7 +132,7 @@ struct BFloat16 {
 struct E8M0 {
   using Raw = uint8_t;
   TW_INLINE static Floats decode(Ints raw) {
-    return Floats((raw == 0) | (raw == 0xff) ? raw << 23 | 0x400000 : raw << 23);
+    return Floats(((raw == 0) | (raw == 0xff)) ? raw << 23 | 0x400000 : raw << 23);
   }
   // A tie lies between significands 1 and 2, so the even one is the upper.
   TW_INLINE static Ints encode(Floats value) {

@@ -81,7 +81,7 @@ TW_INLINE void listed(const uint8_t* from, uint8_t* to, Box box) {
 // Pixels of kPixel elements into kChannels rows.
 template <typename T, int kChannels, int kPixel>
 TW_INLINE void split(const uint8_t* from, uint8_t* to, Box box) {
-#pragma GCC ivdep
+  TW_INDEPENDENT
   for (int64_t i = 0; i < box.length[kColumns]; ++i)
     for (int c = 0; c < kChannels; ++c) store(to + c * box.to[kRows], i, load<T>(from, i * kPixel + c));
 }
@@ -89,7 +89,7 @@ TW_INLINE void split(const uint8_t* from, uint8_t* to, Box box) {
 // kChannels runs into pixels.
 template <typename T, int kChannels>
 TW_INLINE void merge(const uint8_t* from, uint8_t* to, Box box) {
-#pragma GCC ivdep
+  TW_INDEPENDENT
   for (int64_t i = 0; i < box.length[kRows]; ++i)
     for (int c = 0; c < kChannels; ++c)
       store(to, i * kChannels + c, load<T>(from + c * box.from[kColumns], i));

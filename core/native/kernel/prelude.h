@@ -26,9 +26,11 @@
 #define TW_BEGIN_TARGET(features) \
   TW_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define TW_END_TARGET TW_PRAGMA(clang attribute pop)
+#define TW_INDEPENDENT TW_PRAGMA(clang loop vectorize(assume_safety))
 #else
 #define TW_BEGIN_TARGET(features) TW_PRAGMA(GCC push_options) TW_PRAGMA(GCC target(features))
 #define TW_END_TARGET TW_PRAGMA(GCC pop_options)
+#define TW_INDEPENDENT TW_PRAGMA(GCC ivdep)  // the next loop's reads and writes do not overlap
 #endif
 
 #define TW_INLINE [[gnu::always_inline]] inline

@@ -101,7 +101,7 @@ TW_STEP(to_complex) {
 template <typename Part>
 TW_STEP(complex_to_bool) {
   for (int64_t i = 0; i < count; ++i)
-    out[i] = (load<Part>(in, 2 * i) != 0) | (load<Part>(in, 2 * i + 1) != 0);
+    out[i] = int{load<Part>(in, 2 * i) != 0} | (load<Part>(in, 2 * i + 1) != 0);
 }
 
 TW_INLINE Floats rounded(Floats value) {
