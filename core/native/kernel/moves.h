@@ -42,22 +42,28 @@ void stream(const uint8_t* from, uint8_t* to, int64_t bytes) {
   if (at < bytes) __builtin_memcpy(to + at, from + at, bytes - at);
 }
 
-// Rows that are adjacent elements on both sides, and at least kChunk bytes. 0 leaves them to memcpy.
+// Rows that are adjacent elements on both sides, and at least kChunk bytes.
 template <int kChunk>
 TW_INLINE void whole_rows(const uint8_t* from, uint8_t* to, Box box) {
+  using Chunk = typename VectorOf<uint8_t, kChunk>::type;
   const int64_t bytes = box.length[kColumns] * box.to[kColumns], last = bytes - kChunk;
   for (int64_t r = 0; r < box.length[kRows]; ++r) {
     const uint8_t* in = from + r * box.from[kRows];
     uint8_t* out = to + r * box.to[kRows];
-    if constexpr (kChunk == 0) {
-      box.streams&& bytes >= 2048 ? stream(in, out, bytes) : void(__builtin_memcpy(out, in, bytes));
-    } else {
-      using Chunk = typename VectorOf<uint8_t, kChunk>::type;
-      store(out, 0, load<Chunk>(in));
-      if constexpr (kChunk == TW_VECTOR_BYTES)
-        for (int64_t at = kChunk; at < last; at += kChunk) store(out + at, 0, load<Chunk>(in + at));
-      store(out + last, 0, load<Chunk>(in + last));
+    if (kChunk == TW_VECTOR_BYTES && bytes < kChunk) {  // the end of a long row
+      __builtin_memcpy(out, in, bytes);
+      continue;
     }
+    if (kChunk == TW_VECTOR_BYTES && box.streams && bytes >= 2048) {
+      stream(in, out, bytes);
+      continue;
+    }
+    store(out, 0, load<Chunk>(in));
+    if constexpr (kChunk == TW_VECTOR_BYTES)
+#pragma GCC unroll 4
+      for (int64_t at = kChunk - uintptr_t(out) % kChunk; at < last; at += kChunk)
+        store(out + at, 0, load<Chunk>(in + at));
+    store(out + last, 0, load<Chunk>(in + last));
   }
 }
 
@@ -125,6 +131,14 @@ void transpose_strips(const uint8_t* from, uint8_t* to, Box box, int64_t first, 
     }
 }
 
+// Elements too wide to shuffle, in the same strips.
+TW_INLINE void transpose_wide(const uint8_t* from, uint8_t* to, Box box) {
+  for (int64_t strip = 0; strip < box.length[kColumns]; strip += 8)
+    for (int64_t r = 0; r < box.length[kRows]; ++r)
+      for (int64_t c = strip; c < std::min(strip + 8, box.length[kColumns]); ++c)
+        store(to + r * box.to[kRows], c, load<Wide>(from + c * box.from[kColumns], r));
+}
+
 template <typename T, int kSide>
 void transpose_short(const uint8_t* from, uint8_t* to, Box box) {
   constexpr int64_t kSize = sizeof(T);
@@ -140,7 +154,20 @@ void transpose_short(const uint8_t* from, uint8_t* to, Box box) {
 template <typename T, int kSide, bool kMayStream = true>
 void transpose(const uint8_t* from, uint8_t* to, const Box& box) {
   const int64_t columns = box.length[kColumns], size = sizeof(T), strip = 64 / size;
-  if (box.length[kRows] < kSide || columns < kSide) {
+  const int64_t rows = box.length[kRows];
+  if (rows < kSide && 2 * rows > kSide && box.from[kColumns] >= rows * size && columns > kSide) {
+    // Pixels of a few channels: a block reads on into the next pixel, so the last ones are left over.
+    const Box whole = box;
+    const int64_t done = (columns - 1) / kSide * kSide, step = box.from[kColumns];
+    for (int64_t p = 0; p < whole.length[kPlanes]; ++p)
+      for (int64_t c = 0; c < done; c += kSide)
+        transpose_block<T, kSide>(from + p * whole.from[kPlanes] + c * step, step,
+                                  to + p * whole.to[kPlanes] + c * size, whole.to[kRows], rows);
+    Box rest = box;
+    rest.length[kColumns] -= done;
+    return each<T>(from + done * step, to + done * size, rest);
+  }
+  if (rows < kSide || columns < kSide) {
     if constexpr (kSide > 4) return transpose<T, kSide / 2, false>(from, to, box);
     return each<T>(from, to, box);
   }
@@ -188,6 +215,7 @@ void shuffle(const uint8_t* from, uint8_t* to, const Box& given) {
   const int64_t first = step < 0 ? std::min(margin, box.length[kRows]) : 0;
   int64_t r = first;
   for (int64_t p = 0; p < box.length[kPlanes]; ++p)
+#pragma GCC unroll 4
     for (r = first; r + margin <= box.length[kRows]; r += group) {
       const Vector units = load<Vector>(from + p * box.from[kPlanes] + r * step + lowest);
 #ifdef __clang__
@@ -221,7 +249,6 @@ Move choose_shuffle(const Box& box) {
 
 Move choose_rows(int64_t bytes) {
   constexpr int kLargest = TW_VECTOR_BYTES;
-  if (bytes > 256) return planes<whole_rows<0>>;
   if (bytes >= kLargest) return planes<whole_rows<kLargest>>;
   if (kLargest > 32 && bytes >= 32) return planes<whole_rows<kLargest / 2>>;
   if (bytes >= 16) return planes<whole_rows<16>>;
@@ -257,6 +284,7 @@ Move choose(const Box& box) {
     if (columns >= 16 && step == 3 * kSize) return planes<spaced<T, 3>>;
     if (columns >= 16 && step == 4 * kSize) return planes<spaced<T, 4>>;
   }
+  if (kSize == 16 && box.from[kRows] == kSize && step != kSize && columns >= 8) return planes<transpose_wide>;
   return step == kSize ? choose_rows(columns * kSize) : each<T>;
 }
 

@@ -77,7 +77,9 @@ void cut(const Loop* axes, int64_t room, bool buffered, int64_t* tile) {
     const bool crossed =
         planes > 1 && source_step(axes[kPlanes]) < source_step(axes[kRows]) && columns < kShortRow;
     const int64_t fit = room / tile[kColumns];
-    tile[kRows] = std::min(rows, crossed ? std::max(std::min(fit, int64_t{16}), fit / planes) : fit);
+    tile[kRows] = std::min(
+        rows,
+        crossed ? std::max(std::min(fit, std::clamp<int64_t>(512 / columns, 16, 64)), fit / planes) : fit);
   }
   tile[kPlanes] = std::clamp<int64_t>(room / (tile[kRows] * tile[kColumns]), 1, planes);
 }
@@ -118,7 +120,7 @@ int64_t widen(std::vector<Loop>& loops, int64_t width) {
   if (loops.size() < 2 || loops.back().step[kSource] != width || loops.back().step[kDestination] != width)
     return width;
   const int64_t wide = width * loops.back().length;
-  if (wide != 2 && wide != 4 && wide != 8) return width;
+  if (wide != 2 && wide != 4 && wide != 8 && wide != 16) return width;
   loops.pop_back();
   return wide;
 }

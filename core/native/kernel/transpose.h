@@ -42,7 +42,8 @@ TW_INLINE void transpose_runs(Vector* vectors) {
 
 // First within 16-byte lanes and then across them, as x86 has single instructions for only those.
 template <typename T, int kSide>
-TW_INLINE void transpose_block(const uint8_t* from, int64_t from_step, uint8_t* to, int64_t to_step) {
+TW_INLINE void transpose_block(const uint8_t* from, int64_t from_step, uint8_t* to, int64_t to_step,
+                               int64_t rows = kSide) {
   using Vector = typename VectorOf<T, kSide>::type;
   constexpr int kLane = std::min<int>(16 / sizeof(T), kSide);
   Vector vectors[kSide];
@@ -53,7 +54,8 @@ TW_INLINE void transpose_block(const uint8_t* from, int64_t from_step, uint8_t* 
 #pragma GCC unroll 16
   for (int i = 0; i < kLane; ++i) transpose_runs<T, kSide, kLane, kSide, kLane>(vectors + i);
 #pragma GCC unroll 16
-  for (int i = 0; i < kSide; ++i) store(to + i * to_step, 0, vectors[i]);
+  for (int i = 0; i < kSide; ++i)
+    if (i < rows) store(to + i * to_step, 0, vectors[i]);
 }
 
 }  // namespace
