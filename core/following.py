@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorway.core import _native, dtypes, memory, shapes
+from tensorway.core import _native, dtypes, memory
 from tensorway.core._native import View
 from tensorway.core.errors import ArgumentError, ExchangeError, TensorwayError, UnsupportedError
-from tensorway.core.info import TensorInfo, checked, create
+from tensorway.core.info import TensorInfo, checked, create, overlaps
 from tensorway.core.quant import Quant
 
 MAGIC = b"\x89TWAY\r\n\x1a"
@@ -57,8 +57,8 @@ def _header(info: TensorInfo) -> bytes:
 
 def _check_layout(info: TensorInfo) -> None:
     # Otherwise a block of a few bytes could claim to hold any number of elements.
-    if shapes.may_overlap(info.storage_shape, info.stride, info.dtype):
-        raise ArgumentError(f"the elements of {info} overlap, which a block does not allow")
+    if overlaps(info):
+        raise ArgumentError(f"the elements of {info} overlap or interleave, which a block does not allow")
 
 
 def create_block(info: TensorInfo) -> View:

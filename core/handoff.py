@@ -116,14 +116,16 @@ def encoding_for(dtype: DType, holder: BaseBackend[Any]) -> int:
 
 
 def as_numbers(view: View) -> np.ndarray[Any, Any]:
-    """The stored elements in one of NumPy's own dtypes, for a check. It is no hand-off, and is not traced."""
+    """The values as an array, for a check. It is no hand-off, and is not traced."""
     if not view.device.on_host:
         view = placement.carrier_from(view.device).carry(view)
-    if view.dtype in dtypes.NUMPY_OWN and not _native.traits(view) & shapes.ENCODINGS:
+    meaning = view._meaning or meanings.PLAIN
+    if not (meaning.form or meaning.quant or _native.traits(view) & (shapes.ENCODINGS | Trait.PACKED)):
         return _native.to_ndarray(view)
-    wide = _native.allocate(view.shape, view.dtype if view.dtype in dtypes.NUMPY_OWN else dtypes.float32)
-    programs.for_storage(view, wide).run(view, wide)
-    return _native.to_ndarray(wide)
+    dtype = dtypes.float32 if meaning.quant or view.dtype.bits < 8 else view.dtype
+    plain = _native.allocate(meaning.form.shape if meaning.form else view.shape, dtype)
+    programs.for_values(view, plain).run(view, plain)
+    return _native.to_ndarray(plain)
 
 
 def plan(
@@ -207,6 +209,12 @@ def plan(
         reasons += producer_copy
         nbytes += view.nbytes
     return Plan(source, target, view, dtype, order, result_shape, meaning, bool(work), move, reasons, nbytes)
+
+
+def flag(value: object, name: str) -> bool:
+    if not isinstance(value, int | np.bool_):
+        raise ArgumentError(f"{name} is True or False, not {value!r}")
+    return bool(value)
 
 
 def check_flags(copy: object, will_not_write: object = False) -> None:

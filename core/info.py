@@ -241,7 +241,9 @@ class TensorInfo:
         if "stride" in fields or self == self.ascontiguous():
             return dense
         if (len(dense.storage_shape), dense.dtype.bits) == (len(self.storage_shape), self.dtype.bits):
-            return create(**old | fields)
+            padded = create(**old | fields)
+            if overlaps(self) or not overlaps(padded):
+                return padded
         if self.is_contiguous:
             return dense
         raise ArgumentError(f"the strides of {self} do not apply to {dense}. Pass stride= too.")
@@ -323,6 +325,11 @@ def checked(info: object) -> TensorInfo:
     return info
 
 
+def overlaps(info: TensorInfo) -> bool:
+    """False only if no two elements share a byte."""
+    return shapes.may_overlap(info.storage_shape, info.stride, info.dtype)
+
+
 def fields_of(info: TensorInfo) -> dict[str, Any]:
     """The arguments of `create`."""
     names = ("shape", "dtype", "stride", "layout", "format", "quant", "expand_dims", "c0")
@@ -341,7 +348,9 @@ def mismatch(a: TensorInfo, b: TensorInfo) -> str | None:
             return name
     if shapes.labels_conflict(a.layout, b.layout) or (a.c0 and a._form != b._form):
         return "layout"
-    return "quantization" if a.quant and b.quant and a.quant != b.quant else None
+    if a.quant and b.quant and (a.quant.axis, a.quant._tables) != (b.quant.axis, b.quant._tables):
+        return "quantization"
+    return None
 
 
 def notes(info: TensorInfo) -> list[str]:

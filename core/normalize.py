@@ -49,7 +49,7 @@ def _recipe(
         factor.item(),
         layout if "->" in layout else f"{layout}->{layout}",
         kind,
-        bool(reverse),
+        handoff.flag(reverse, "reverse_channels"),
     )
 
 

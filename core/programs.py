@@ -122,9 +122,10 @@ def _compile(
             axes = tuple(Axis(1) if axis == each.axis else _STILL for axis in range(len(order)))
             operands.append(Region(start, stop, axes))
         if flip is not None:
-            operands[0] = _flipped(operands[0], flip)
+            last = given.stop[order[flip]] - 1
+            operands[0] = _flipped(operands[0], flip, last)
             if maths[0].operation == Operation.DEQUANTIZE:
-                operands[2] = _flipped(operands[2], flip)
+                operands[2] = _flipped(operands[2], flip, last)
         nests += _nests(start, stop, operands)
     blanks = _blanks(destination.padding())
     return Program(source.layout, destination.layout, nests, blanks, [each[:4] for each in maths])
@@ -144,10 +145,10 @@ def _maths(source: _Side, destination: _Side, order: Shape, math: Math | None) -
     return [each for each in (before, math, after) if each]
 
 
-def _flipped(region: Region, axis: int) -> Region:
+def _flipped(region: Region, axis: int, last: int) -> Region:
     step = region.axes[axis].outer
     axes = (*region.axes[:axis], Axis(-step), *region.axes[axis + 1 :])
-    return region._replace(axes=axes, offset=region.offset + (region.stop[axis] - 1) * step)
+    return region._replace(axes=axes, offset=region.offset + last * step)
 
 
 def _blanks(regions: list[Region]) -> list[Nest]:

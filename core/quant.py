@@ -26,8 +26,8 @@ class Quant:
     With `axis`, `scale` and `zero_point` have one entry for each index along that axis.
     """
 
-    scale: float | tuple[float, ...] = field(compare=False)
-    zero_point: int | tuple[int, ...] = field(compare=False)
+    scale: float | tuple[float, ...] = field(hash=False)
+    zero_point: int | tuple[int, ...] = field(hash=False)
     axis: int | None
     _tables: tuple[bytes, bytes] = field(repr=False)
     """The zero points and the scales as float32, which is all that the values depend on."""

@@ -8,7 +8,7 @@ from tensorway.core._native import View
 from tensorway.core.device import CPU, Device
 from tensorway.core.dtypes import DTypeLike
 from tensorway.core.errors import ArgumentError, type_name
-from tensorway.core.info import TensorInfo, create, info_of, mismatch
+from tensorway.core.info import TensorInfo, create, info_of, mismatch, overlaps
 from tensorway.core.quant import Quant
 from tensorway.core.reasons import Reason, reasons_for
 
@@ -68,17 +68,20 @@ def astype(tensor: View, dtype: DTypeLike, convert: bool, quant: Quant | None) -
     info = info_of(source).astype(dtype)
     if quant is not None:
         info = info.replace(quant=quant)
-    if not convert:
+    if not handoff.flag(convert, "convert"):
         return memory.allocate(info, _home(source))
-    return writes.converted(tensor, source, info, ("astype", dtype, quant, True))
+    return writes.converted(tensor, source, info, ("Tensor.astype", dtype, quant, True))
 
 
 def clone(source: View, auto_copy: bool) -> View:
     info = info_of(source)
-    # Memory with the strides of a broadcast could not be written to.
-    fresh = memory.allocate(info.ascontiguous() if shapes.may_overlap_itself(source) else info, _home(source))
-    if auto_copy:
-        writes.copy_to(source, fresh, writes.called("clone"))
+    # A broadcast's strides could not be written to, and an import may have any stride on an axis of length 1.
+    senseless = overlaps(info) or (
+        info.is_contiguous and not source._info and info.mem_size > source.buffer.size
+    )
+    fresh = memory.allocate(info.ascontiguous() if senseless else info, _home(source))
+    if handoff.flag(auto_copy, "auto_copy"):
+        writes.copy_to(source, fresh, writes.called("Tensor.clone"))
     return fresh
 
 
@@ -94,7 +97,7 @@ def to_layout(tensor: View, layout: str) -> View:
         return memory.place(view, info_of(view).ascontiguous())
     meaning = meanings.permuted(meanings.Meaning(before, have.quant), order) or meanings.PLAIN
     info = create([have.shape[axis] for axis in order], have.dtype, None, after, quant=meaning.quant)
-    return writes.converted(tensor, source, info, ("to_layout", layout, None, None))
+    return writes.converted(tensor, source, info, ("Tensor.to_layout", layout, None, None))
 
 
 def to_format(tensor: View, format: str, c0: int | None, expand_dims: str | None) -> View:
@@ -104,4 +107,4 @@ def to_format(tensor: View, format: str, c0: int | None, expand_dims: str | None
     info = create(have.shape, have.dtype, None, have.layout, format, have.quant, mask, c0)
     if have.is_contiguous and have._form == info._form:
         return memory.place(source, info)
-    return writes.converted(tensor, source, info, ("to_format", format, c0, expand_dims))
+    return writes.converted(tensor, source, info, ("Tensor.to_format", format, c0 and info.c0, expand_dims))

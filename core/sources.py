@@ -132,17 +132,36 @@ def from_python(value: Any, wanted: DType | None = None) -> np.ndarray[Any, Any]
 
 
 def fits(numbers: np.ndarray[Any, Any], dtype: DType) -> bool:
-    """Whether an integer dtype holds the numbers exactly, or another holds them without overflow."""
+    """Whether an integer dtype holds the numbers exactly, or a float dtype holds them but for rounding."""
     if not numbers.size or dtype in dtypes.COMPLEX:
         return True
     if numbers.dtype.kind == "c":
         return False
-    if dtype in dtypes.FLOATS:
-        finite = numbers[np.isfinite(numbers)]
-        info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
-        # What lies within half a step of the largest value rounds to it.
-        limit = float(info.max) + 2.0 ** (info.maxexp - info.nmant - 2)
-        return not finite.size or max(float(finite.max()), -float(finite.min())) < limit
+    given = dtypes.dtype(numbers.dtype)
+    wide = numbers.dtype if given in dtypes.NUMPY_OWN else np.dtype(np.float32)
+    if dtype in dtypes.NUMPY_OWN and np.can_cast(wide, dtype.numpy):
+        return True
+    pieces = np.nditer(
+        numbers, ["external_loop", "buffered"], op_dtypes=[wide], casting="unsafe", buffersize=1 << 15
+    )
+    check = _floats_fit if dtype in dtypes.FLOATS else _integers_fit
+    return all(check(np.asarray(piece), dtype) for piece in pieces)
+
+
+def _floats_fit(numbers: np.ndarray[Any, Any], dtype: DType) -> bool:
+    info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+    # What lies within half a step of the largest value rounds to it.
+    over = abs(numbers.astype(np.float64)) >= float(info.max) + 2.0 ** (info.maxexp - info.nmant - 2)
+    if dtype.bits > 8:  # a cast to the narrower ones saturates infinity
+        over &= np.isfinite(numbers)
+    if dtype is dtypes.float4_e2m1fn:
+        over |= np.isnan(numbers)
+    if dtype is dtypes.float8_e8m0fnu:
+        over |= numbers <= 0
+    return not over.any()
+
+
+def _integers_fit(numbers: np.ndarray[Any, Any], dtype: DType) -> bool:
     if numbers.dtype.kind == "f" and not (np.isfinite(numbers) & (numbers == np.trunc(numbers))).all():
         return False
     limits = None if dtype is dtypes.bool else ml_dtypes.iinfo(dtype.numpy)  # type: ignore[no-untyped-call]

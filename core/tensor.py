@@ -224,7 +224,7 @@ class Tensor(View):
 
         A quantized tensor's values are the numbers that it stands for. With `quant`, the result is quantized.
         """
-        done: Tensor | None = replay(self, None, "astype", dtype, quant, convert)
+        done: Tensor | None = replay(self, None, "Tensor.astype", dtype, quant, convert)
         return _adopt(rewrites.astype(self, dtype, convert, quant)) if done is None else done
 
     cast = astype
@@ -244,25 +244,25 @@ class Tensor(View):
 
     def to_layout(self, layout: str) -> Tensor:
         """Dense, with its axes in that order: "NCHW" if they have labels, or else "NHWC->NCHW"."""
-        done: Tensor | None = replay(self, None, "to_layout", layout, None, None)
+        done: Tensor | None = replay(self, None, "Tensor.to_layout", layout, None, None)
         return _adopt(rewrites.to_layout(self, layout)) if done is None else done
 
     def to_format(self, format: str, *, c0: int | None = None, expand_dims: str | None = None) -> Tensor:
         """Dense, and packed in that format, with zero padding. "ND" unpacks."""
-        done: Tensor | None = replay(self, None, "to_format", format, c0, expand_dims)
+        done: Tensor | None = replay(self, None, "Tensor.to_format", format, c0, expand_dims)
         return _adopt(rewrites.to_format(self, format, c0, expand_dims)) if done is None else done
 
     # Writes
 
     def copy_to(self, dst: object) -> None:
         """Copies the stored elements to any framework's tensor whose info matches."""
-        if dst is None or replay(self, dst, "copy_to", None, None, None) is None:
-            writes.into(writes.copy_to, self, dst, ("copy_to", None, None, None))
+        if dst is None or replay(self, dst, "Tensor.copy_to", None, None, None) is None:
+            writes.into(writes.copy_to, self, dst, ("Tensor.copy_to", None, None, None))
 
     def cast_to(self, dst: object) -> None:
         """Gives `dst` these values, in its own dtype, strides, labels, format, quantization and device."""
-        if dst is None or replay(self, dst, "cast_to", None, None, None) is None:
-            writes.into(writes.cast_to, self, dst, ("cast_to", None, None, None))
+        if dst is None or replay(self, dst, "Tensor.cast_to", None, None, None) is None:
+            writes.into(writes.cast_to, self, dst, ("Tensor.cast_to", None, None, None))
 
     def set_data(self, values: object) -> None:
         """Sets every element, from values of this shape or a flat run. If any does not fit, none is set."""

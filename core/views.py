@@ -34,7 +34,7 @@ def select(tensor: Tensor, key: Any) -> Tensor:
         at = dots[0] if dots else len(key)
         key = (*key[:at], *[_ALL] * (tensor.rank - len(key) + len(dots)), *key[at + 1 :])
     if old and old.form:
-        cuts_batch = len(key) == tensor.rank and all(isinstance(index, slice) for index in key)
+        cuts_batch = 0 < len(key) == tensor.rank and all(isinstance(index, slice) for index in key)
         if not cuts_batch or any(
             range(n)[i] != range(n) for n, i in zip(tensor.shape[1:], key[1:], strict=True)
         ):
@@ -177,6 +177,10 @@ def resized(view: View, wanted: ShapeLike) -> View:
     if isinstance(_native.owner(view), following.Block):
         raise UnsupportedError("a following block's header fixes its shape. Take a view, with reshape.")
     same_rank = len(shape) == old.rank
+    if old.quant and old.quant.axis is not None and not same_rank:
+        raise UnsupportedError(
+            "set_shape cannot follow a quantized axis to another rank. Take a view, with reshape."
+        )
     info = create(shape, old.dtype, None, old.layout if same_rank else None, quant=old.quant)
     capacity = view.buffer.address + view.buffer.size - view.address
     if not view.buffer.size:

@@ -28,6 +28,7 @@ from tensorway.core.info import TensorInfo, info_of, mismatch
 from tensorway.core.meaning import PLAIN
 from tensorway.core.reasons import Reason, reasons_for
 from tensorway.core.shapes import Shape
+from tensorway.core.yuv import Frames
 
 _UNWRITABLE = Trait.PRODUCER_COPY | shapes.ENCODINGS & ~Trait.UNPACKED
 _OVERLAP = Reason("the source overlaps the destination", "overlap", asked=True)
@@ -46,7 +47,7 @@ def writable(value: object) -> View:
         raise ArgumentError(f"cannot write to the tensor: {'; '.join(problems)}")
     if shapes.may_overlap_itself(view):
         raise ArgumentError(
-            "cannot write to the tensor: its elements overlap in memory, as in a broadcast view"
+            "cannot write to the tensor: its elements may overlap in memory, as in a broadcast view"
         )
     return view
 
@@ -148,41 +149,43 @@ def set_data(tensor: View, values: object) -> None:
     destination = writable(tensor)
     want = info_of(destination)
     source = handoff.borrow(values, None if want.quant else want.dtype).view
-    if source._meaning and (source._meaning.form or source._meaning.quant or source._meaning.layout):
-        if not (source._meaning.form or source._meaning.quant):
-            _check_range(source, destination)
-        cast_to(source, destination, called("set_data"))
-        return
-    if source.dtype is want.dtype or source.dtype in dtypes.INTEGERS:  # stored codes, as numpy() shows them
-        destination = _unquantized(destination)
-    _check_range(source, destination)
-    # Subsampled frames have fewer samples than elements, so they are given as they are stored.
-    logical = want._form is None or want._form.samples == want.size
-    if logical and source.shape in (want.shape, (want.size,)):
-        shape = want.shape
-    elif source.shape in (want.storage_shape, (want.storage_size,)):
-        shape = want.storage_shape
-        if (destination._meaning or PLAIN).quant:
-            raise ArgumentError(f"values to be quantized come in the shape {want.shape}, not {source.shape}")
-        _native.describe(destination, None)
+    have = info_of(source)
+    if have._form or (have.layout and want.layout and have.rank == want.rank):
+        _order(have, want)  # checks the shape
     else:
-        shape = want.shape if logical else want.storage_shape
-        raise ArgumentError(
-            f"cannot set {want} from values of shape {source.shape}. "
-            f"Give the shape {shape}, or a flat run of {np.prod(shape, dtype=int)} values."
-        )
-    # Only pairs of float4 with gaps have no view of that shape.
-    shaped = _native.reshape_view(source, shape)
-    if shaped is None:
-        shaped = sources.from_array(handoff.as_numbers(source).reshape(shape))
-    write(shaped, destination, programs.for_values, called("set_data"))
-
-
-def _check_range(source: View, destination: View) -> None:
-    if source.dtype is not destination.dtype and not (destination._meaning or PLAIN).quant:
-        programs.check_cast(source.dtype, destination.dtype)
-        if not sources.fits(handoff.as_numbers(source), destination.dtype):
+        source, destination = _shaped_alike(source, destination, want)
+    if not have.quant and (have.dtype is want.dtype or have.dtype in dtypes.INTEGERS):
+        destination = _unquantized(destination)  # these are stored codes, as numpy() shows them
+    if not (destination._meaning or PLAIN).quant and (have.quant or have.dtype is not want.dtype):
+        programs.check_cast(have.dtype, want.dtype)
+        if not sources.fits(handoff.as_numbers(source), want.dtype):
             raise ArgumentError(
-                f"some of the {source.dtype} values do not fit {destination.dtype}, so none was written. "
+                f"some of the {have.dtype} values do not fit {want.dtype}, so none was written. "
                 "cast_to would wrap or saturate them."
             )
+    if want.quant and (destination._meaning or PLAIN).quant and info_of(destination).shape != want.shape:
+        raise ArgumentError(f"values to be quantized come in the shape {want.shape}, not {have.shape}")
+    cast_to(source, destination, called("Tensor.set_data"))
+
+
+def _shaped_alike(source: View, destination: View, want: TensorInfo) -> tuple[View, View]:
+    """The values in the destination's logical shape, or both in the shape of its storage."""
+    is_yuv = isinstance(want._form, Frames)  # whose flat run is as a decoder writes it
+    flat = want.storage_size if is_yuv else want.size
+    if source.shape == want.shape or (source.shape == (flat,) and not is_yuv):
+        shape = want.shape
+    elif source.shape in (want.storage_shape, (want.storage_size,)):
+        shape, destination = want.storage_shape, View(destination)
+        _native.describe(destination, meanings.meaning(None, want.quant, None, None))
+    else:
+        raise ArgumentError(
+            f"cannot set {want} from values of shape {source.shape}. "
+            f"Give the shape {want.storage_shape if is_yuv else want.shape}, or a flat run of {flat} values."
+        )
+    quant = (source._meaning or PLAIN).quant
+    meaning = meanings.reshaped(meanings.Meaning(quant=quant), source.shape, shape)
+    shaped = _native.reshape_view(source, shape)
+    if shaped is None:  # only pairs of float4 with gaps have no such view
+        shaped = sources.from_array(handoff.as_numbers(source).reshape(shape))
+    _native.describe(shaped, meaning)
+    return shaped, destination

@@ -142,6 +142,7 @@ def test_an_info_is_a_value(info):
         (lambda: TensorInfo.create_image(1, -2, 2, "RGB8"), "negative"),
         (lambda: TensorInfo.create_image(2**40, 2**40, 2**40, "RGB8"), "overflow"),
         (lambda: TensorInfo.create_packed((2**58, 1), "int8", "FRACTAL_NZ"), "overflow"),
+        (lambda: TensorInfo.create_yuv(2, 6, 4, "NV12", pitch=8).replace(format="NV16"), "stride="),
         (lambda: PADDED.replace(colour="red"), "no field 'colour'"),
         (lambda: PADDED.is_match(3), "TensorInfo"),
     ],

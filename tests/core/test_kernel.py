@@ -125,3 +125,45 @@ def test_more_than_2_to_the_31_elements():
     assert flags[-9:].tolist() == [(n + 2) % 4 - 2 for n in result[-1, -9:].tolist()]
     assert (result[:-1].min(0) == row.view(np.int8)).all()
     assert (result[:-1].max(0) == row.view(np.int8)).all()
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("seed", range(3))
+def test_scales_follow_their_axis_through_any_strides_and_nothing_else_is_written(seed):
+    pick = random.Random(seed)
+    for trial in range(150):
+        shape = [129, 16] if trial < 40 else random_shape(pick, 30_000)
+        axis, target = (
+            0 if trial < 40 else pick.randrange(len(shape)),
+            pick.choice(["float16", "float32", "int8"]),
+        )
+        codes, _ = random_layout(pick, shape, "int8")
+        codes[...] = sample("int8", shape, trial) // 4
+        scales = np.arange(shape[axis]) % 5 + 1
+        source = tw.as_tensor(codes)
+        (ours, our_memory), (theirs, their_memory) = (
+            random_layout(random.Random(trial), shape, target) for _ in "ab"
+        )
+        quantized = source.view(source.info.replace(quant=tw.Quant(scales, axis=axis)))
+        quantized.cast_to(ours)
+        theirs[...] = np.moveaxis(np.moveaxis(codes, axis, -1) * scales, -1, axis)
+        assert_same(our_memory, their_memory)
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("skew", [0, 1, 16])
+def test_results_that_are_streamed_past_the_caches_agree_with_numpy(skew):
+    image, floats = sample("uint8", (1200, 1201, 3)), sample("float32", (2064, 2051))
+    memory = tw.zeros(floats.nbytes + 2**20, "uint8").numpy()
+    for write, expected in (
+        (lambda out: tw.normalize(image, 1, 3, out=out), (image.transpose(2, 0, 1) - np.float32(1)) / 3),
+        (tw.as_tensor(floats.T).copy_to, floats.T),
+        (tw.as_tensor(floats[::-1]).copy_to, floats[::-1]),
+        (tw.as_tensor(floats).cast_to, floats.astype(np.int32)),
+    ):
+        memory[:] = 0
+        out = np.ndarray(expected.shape, expected.dtype, memory, skew)
+        write(out)
+        assert_same(out, expected)
+        assert not memory[:skew].any()
+        assert not memory[skew + out.nbytes :].any()

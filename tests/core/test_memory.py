@@ -195,13 +195,14 @@ def test_set_shape_stays_in_place_while_there_is_room():
         (lambda: tw.as_tensor(A), "borrowed"),
         (lambda: Tensor.from_buffer(DENSE, bytearray(12)), "borrowed"),
         (lambda: Tensor(PADDED), "contiguous"),
+        (lambda: Tensor(DENSE.replace(quant=tw.Quant([1, 2, 3], axis=1))), "quantized axis"),
         (lambda: Tensor.create_following(DENSE), "header"),
     ],
 )
 def test_a_refused_set_shape_changes_nothing(make, words):
     tensor = make()
     with pytest.raises(tw.TensorwayError, match=words):
-        tensor.set_shape((3, 3))
+        tensor.set_shape((3, 3, 1))
     assert tensor.shape == (2, 3)
 
 

@@ -132,3 +132,9 @@ def test_a_wrong_argument_is_named_before_anything_is_written(arguments, words):
     with pytest.raises(tw.ArgumentError, match=words):
         tw.normalize(IMAGE, **{"mean": MEAN, "std": STD, "out": out} | arguments)
     assert not out.any()
+
+
+def test_channels_are_reversed_across_the_planes_of_frames():
+    out = tw.Tensor(tw.TensorInfo.create_yuv(1, 150, 37, "NV24").astype("float32"))
+    tw.normalize(IMAGE[None, ..., ::-1], MEAN, STD, scale=1 / 255, reverse_channels=True, out=out)
+    assert_same(out.to_format("ND").numpy()[0], CHW)

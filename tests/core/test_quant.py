@@ -88,7 +88,9 @@ def test_a_hand_off_shows_codes_and_a_cast_shows_values():
 
 
 def test_a_quant_is_a_value():
-    assert Quant(0.1, 3) == Quant(np.float32(0.1), torch.tensor(3)) == Quant([0.1], [3.0])
+    assert Quant(0.5, 3) == Quant(np.float32(0.5), torch.tensor(3)) == Quant([0.5], [3.0])
+    near = [TensorInfo.create_nd(1, "int8", quant=Quant(scale)) for scale in (np.float32(0.7), 0.7)]
+    assert (near[0].is_match(near[1]), near[1].quant.scale) == (True, 0.7)
     assert (Quant(0.1).scale, Quant([1, 2], 3, axis=0).zero_point) == (0.1, (3, 3))
 
 

@@ -111,6 +111,12 @@ def test_set_data_takes_the_shape_or_a_flat_run(name):
         *[
             ("uint8", np.array([1, 300])),
             ("int4", [1, 8]),
+            ("float8_e5m2", [1, np.inf]),
+            ("float4_e2m1fn", [1, np.nan]),
+            ("float8_e8m0fnu", [1, -2]),
+            ("int8", np.broadcast_to(1.0, 2**44)),
+            ("int8", tw.as_tensor([1000, 0.5]).astype("int16", quant=Quant(0.5))),
+            ("int8", tw.as_tensor([300, 1]).to_format("FRACTAL_NZ", expand_dims="10")),
             ("float16", [1, 1e5]),
             ("float32", [1, 1j]),
             ("bool", [1, 2]),
@@ -193,3 +199,23 @@ def test_a_repeated_implicit_copy_is_still_forbidden():
         tw.convert(A[::-1], "torch")
     with pytest.raises(tw.CopyRequiredError):
         tw.convert(A[::-1], "torch", copy=False)
+
+
+def test_labels_on_the_values_change_only_their_order():
+    tensor = Tensor(TensorInfo.create_nd((1, 3), "int8", layout="NC", quant=Quant(0.5, 10)))
+    for shape, layout in (((1, 3), None), ((1, 3), "NC"), ((3, 1), "CN"), (3, "C")):
+        tensor.set_zero()
+        tensor.set_data(tw.as_tensor(np.int8([1, 2, 3])).reshape(shape, layout=layout))
+        assert tensor.tolist() == [[1, 2, 3]]
+
+
+def test_a_stride_that_means_nothing_is_not_cloned():
+    array = np.lib.stride_tricks.as_strided(np.ones(4, np.float32), (1, 4), (2**50, 4))
+    assert tw.as_tensor(array).clone().mem_size == 16
+
+
+def test_an_argument_that_is_changed_in_place_takes_effect():
+    tensor, c0 = tw.zeros((2, 2)), np.array(8)
+    assert tensor.to_format("FRACTAL_NZ", c0=c0).info.c0 == 8
+    c0[...] = 32
+    assert tensor.to_format("FRACTAL_NZ", c0=c0).info.c0 == 32

@@ -50,7 +50,7 @@ TW_INLINE void whole_rows(const uint8_t* from, uint8_t* to, Box box) {
   for (int64_t r = 0; r < box.length[kRows]; ++r) {
     const uint8_t* in = from + r * box.from[kRows];
     uint8_t* out = to + r * box.to[kRows];
-    if (kChunk == TW_VECTOR_BYTES && bytes < kChunk) {  // the end of a long row
+    if (bytes < kChunk) {  // the end of a long row
       __builtin_memcpy(out, in, bytes);
       continue;
     }
