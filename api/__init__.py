@@ -1,5 +1,6 @@
 """Move tensors and models between NumPy, PyTorch and ONNX Runtime, safely and without copies."""
 
+from tensorway._compare import Report, compare
 from tensorway._convert import (
     Explanation,
     as_tensor,
@@ -11,6 +12,8 @@ from tensorway._convert import (
     reshape,
     to_device,
 )
+from tensorway._export import export_onnx
+from tensorway._files import load, save
 from tensorway._model import Model
 from tensorway.core._native import Storage
 from tensorway.core.backend import Backend
@@ -50,6 +53,7 @@ from tensorway.core.errors import (
     CopyRequiredError,
     DeviceError,
     ExchangeError,
+    FileError,
     InputError,
     MissingFrameworkError,
     ModelError,
@@ -77,6 +81,7 @@ __all__ = [
     "DeviceError",
     "ExchangeError",
     "Explanation",
+    "FileError",
     "InputError",
     "MissingFrameworkError",
     "Model",
@@ -86,6 +91,7 @@ __all__ = [
     "OutOfMemoryError",
     "Outputs",
     "Reason",
+    "Report",
     "Storage",
     "Tensor",
     "TensorInfo",
@@ -96,12 +102,14 @@ __all__ = [
     "backend",
     "bfloat16",
     "cast",
+    "compare",
     "complex64",
     "complex128",
     "convert",
     "dtype",
     "empty",
     "explain",
+    "export_onnx",
     "float4_e2m1fn",
     "float8_e4m3fn",
     "float8_e4m3fnuz",
@@ -118,8 +126,10 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "load",
     "no_copies",
     "reshape",
+    "save",
     "to_device",
     "trace_copies",
     "uint2",
