@@ -72,14 +72,14 @@ class Signature:
             feeds[name], shapes[name] = shared
         if shapes != self._passed:  # most calls repeat the names and shapes of the one before
             if not self._required <= values.keys():
-                self._check_names(values)
+                self.check_names(values)
             self.symbols(shapes)
             self._passed = shapes
         return feeds, shapes
 
     def _feeds_with_care(self, values: dict[Any, Any]) -> tuple[dict[Any, Any], dict[str, Shape]]:
         """Checks every input before it copies any."""
-        self._check_names(values)
+        self.check_names(values)
         feeds: dict[Any, Any] = {}
         shapes: dict[str, Shape] = {}
         typed = {}
@@ -106,7 +106,7 @@ class Signature:
             raise located(error, f"input {name!r}") from error.__cause__
         return feeds, shapes
 
-    def _check_names(self, values: dict[Any, Any]) -> None:
+    def check_names(self, values: dict[Any, Any]) -> None:
         runner = self._runner
         for name in values:
             open_ended = runner.takes_any_keyword if isinstance(name, str) else runner.takes_any_positional

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from tensorway._files.identify import mistaken_identity
 from tensorway._inputs import Signature, describe
 from tensorway._into import Destinations
 from tensorway.core import containers, handoff, registry
@@ -21,19 +24,21 @@ from tensorway.core.errors import (
     type_name,
 )
 from tensorway.core.outputs import Outputs
-from tensorway.core.runtime import ValueInfo
+from tensorway.core.runtime import Runner, ValueInfo
 
 
 class Model:
     """A model that takes any framework's tensors and answers in the same framework.
 
-    source: an ONNX path, bytes or ModelProto, an InferenceSession, or a torch.nn.Module.
+    source: an ONNX path, bytes or ModelProto, an InferenceSession, a torch.nn.Module, or an
+        ExportedProgram or the path of its .pt2 file.
     runtime: "ort" or "torch"; by default the source's own.
     device: where it runs. One that the runtime cannot use is an error.
     returns: the outputs' framework; by default that of the first input.
     cast_inputs: cast inputs to the dtypes that the model declares, rather than refuse them.
     check_dims: require that one symbolic dimension has one length across the inputs.
     options: for the runtime. ONNX Runtime takes a SessionOptions or a dict.
+    trusted: allow a .pt2 file, whose loading can run any code that its author put in it.
 
     Calls are thread-safe, and each call's outputs are the caller's to keep.
     """
@@ -50,13 +55,34 @@ class Model:
         check_dims: bool = True,
         *,
         options: object = None,
+        trusted: bool = False,
     ) -> None:
+        if registry.program_owner(source) and trusted is not True:
+            raise ModelError(
+                f"{str(source)!r} was not opened, as loading such a program can run code from it. "
+                "If you trust its author, pass trusted=True (--trusted on the command line)."
+            )
         chosen = registry.runtime_of(source) if runtime is None else registry.runtime(runtime)
         self._runtime = chosen.name
         self._device = Device(device)
         self._returns = None if returns is None else registry.backend(returns)
-        self._runner = chosen.load(source, self._device, options)
-        self._signature = Signature(self._runner, cast_inputs, check_dims)
+        self._checks = (cast_inputs, check_dims)
+        try:
+            self._attach(chosen.load(source, self._device, options))
+        except ModelError as error:
+            if isinstance(source, str | os.PathLike) and (cause := mistaken_identity(os.fsdecode(source))):
+                raise ModelError(f"cannot load the model {os.fsdecode(source)!r}: {cause}") from error
+            raise
+
+    def _on(self, runner: Runner) -> Model:
+        """A Model with the same settings around another runner."""
+        other = copy.copy(self)
+        other._attach(runner)
+        return other
+
+    def _attach(self, runner: Runner) -> None:
+        self._runner = runner
+        self._signature = Signature(runner, *self._checks)
         self._input_names = [each.name for each in self._runner.inputs]
         self._declared = {each.name: each for each in self._runner.outputs}
         self._tensor_outputs = {

@@ -1,5 +1,7 @@
 """Every error is a TensorwayError and also the built-in that a caller would expect."""
 
+from typing import Any
+
 
 class TensorwayError(Exception):
     """The base of every error that tensorway raises."""
@@ -41,6 +43,21 @@ class ModelNotFoundError(ModelError, FileNotFoundError):
     """There is no model file at the path."""
 
 
+class ExportError(ModelError):
+    """A model cannot be exported, or its export gives other results."""
+
+    report: Any = None
+    """The comparison that failed, if it came to one."""
+
+
+class FileError(TensorwayError, OSError, ValueError):
+    """A file cannot be read or written, or is not what its name says. The message names the cause."""
+
+
+class NoSuchFileError(FileError, FileNotFoundError):
+    """There is no file at the path."""
+
+
 class InputError(TensorwayError, ValueError, TypeError):
     """The arguments of a model call do not fit the model. The message names the input."""
 
@@ -56,6 +73,12 @@ def located(error: TensorwayError, place: str) -> TensorwayError:
     """The same error, with the place where it arose in front of its message."""
     error.args = (f"{place}: {error}",)
     return error
+
+
+def gist(error: BaseException) -> str:
+    """The first line of another library's error, which may run to pages."""
+    lines = str(getattr(error, "strerror", None) or error).strip().splitlines()
+    return lines[0][:500] if lines else type(error).__name__
 
 
 def type_name(value: object) -> str:

@@ -15,7 +15,7 @@ from tensorway.core.errors import ArgumentError, MissingFrameworkError, Unsuppor
 if TYPE_CHECKING:
     from tensorway.core.backend import BaseBackend
     from tensorway.core.dtypes import DType
-    from tensorway.core.runtime import Runtime
+    from tensorway.core.runtime import Checkpoints, Runtime
 
 FAST_PATH = os.environ.get("TENSORWAY_FAST_PATH") != "0"
 
@@ -30,11 +30,17 @@ class Adapter:
     """The framework's top-level module. It is also accepted as the backend's name."""
     opens_files: bool = False
     """Whether it runs the sources that belong to no runtime: paths, bytes and protos."""
+    programs: tuple[str, ...] = ()
+    """The extensions of its own model files, whose loading can run code."""
+    checkpoints: tuple[str, ...] = ()
+    """The extensions of its own tensor files, which its CHECKPOINTS reads and writes."""
 
 
 ADAPTERS = (
     Adapter("numpy", "tensorway.adapters.numpy", "numpy"),
-    Adapter("torch", "tensorway.adapters.torch", "torch"),
+    Adapter(
+        "torch", "tensorway.adapters.torch", "torch", programs=(".pt2",), checkpoints=(".pt", ".pth", ".ckpt")
+    ),
     Adapter("ort", "tensorway.adapters.ort", "onnxruntime", opens_files=True),
 )
 
@@ -64,14 +70,19 @@ def _adapter(name: object, what: str) -> Adapter:
     raise ArgumentError(f"unknown {what} {name!r}. The backends are: {', '.join(known)}.")
 
 
-def _load(adapter: Adapter) -> ModuleType:
+def require(package: str, user: str, extra: str) -> ModuleType:
+    """Imports an optional package, or names the extra that brings it."""
     try:
-        importlib.import_module(adapter.framework)
+        return importlib.import_module(package)
     except ImportError as error:
         raise MissingFrameworkError(
-            f"the {adapter.name!r} backend needs {adapter.framework}, which cannot be imported ({error}). "
-            f"Install the extra: tensorway[{adapter.name}]."
+            f"{user} needs {package}, which cannot be imported ({error}). "
+            f"Install the extra: tensorway[{extra}]."
         ) from error
+
+
+def _load(adapter: Adapter) -> ModuleType:
+    require(adapter.framework, f"the {adapter.name!r} backend", adapter.name)
     module = importlib.import_module(adapter.module)
     if adapter.name not in _BY_NAME:
         register(module.BACKEND, adapter.framework)
@@ -119,14 +130,27 @@ def runtime(name: str) -> Runtime:
     return found
 
 
+def checkpoints(name: str) -> Checkpoints:
+    found: Checkpoints = _load(_adapter(name, "backend")).CHECKPOINTS
+    return found
+
+
+def program_owner(source: object) -> str | None:
+    """The runtime whose own kind of model file this path names."""
+    path = os.fsdecode(source).lower() if isinstance(source, str | os.PathLike) else ""
+    return next((adapter.name for adapter in ADAPTERS if path.endswith(adapter.programs)), None)
+
+
 def runtime_of(source: object) -> Runtime:
     """The runtime that a model belongs to."""
     found: Runtime | None = getattr(_home(source), "RUNTIME", None)
     if found is not None:
         return found
+    if owner := program_owner(source):
+        return runtime(owner)
     if isinstance(source, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(source, "graph"):
         return runtime(next(adapter.name for adapter in ADAPTERS if adapter.opens_files))
     raise UnsupportedError(
         f"a {type_name(source)} is not a model. Pass an ONNX path, bytes or ModelProto, "
-        "an InferenceSession or a torch.nn.Module."
+        "an InferenceSession, a torch.nn.Module or a .pt2 program."
     )

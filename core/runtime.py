@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import ml_dtypes
 
@@ -14,7 +14,7 @@ from tensorway.core._native import View
 from tensorway.core.backend import BaseBackend
 from tensorway.core.device import Device
 from tensorway.core.dtypes import DType
-from tensorway.core.errors import InputError
+from tensorway.core.errors import InputError, UnsupportedError
 from tensorway.core.handoff import Borrowed
 
 
@@ -37,6 +37,24 @@ class ValueInfo:
             "" if self.shape is None else f"[{', '.join('?' if n is None else str(n) for n in self.shape)}]"
         )
         return f"{self.name}: {self.dtype or self.type or 'any'}{lengths}"
+
+
+@dataclass(slots=True)
+class Activation:
+    """A tensor that a model's modules returned, as it was at that moment."""
+
+    name: str
+    """The innermost module's path, with "#2" for its second call and "[1]" for its second result."""
+    scopes: list[str]
+    """The path of each module that returned it, innermost first."""
+    value: Any
+    source: int | None
+    """The position of the activation that the module took, if it took just one tensor and has no parts."""
+    has_weights: bool
+
+
+Axes = Mapping[int, str]
+"""The dynamic axes of one input, and their names."""
 
 
 class Runner(ABC):
@@ -70,11 +88,49 @@ class Runner(ABC):
         `names` and `into` are hints: it may return more outputs, and in other memory.
         """
 
+    def recording(self, activations: list[Activation]) -> Runner | None:
+        """A runner that also appends what each module returns, if the model is made of modules."""
+        return None
+
+    def onnx_source(self) -> str | bytes | None:
+        """The path or the bytes of the ONNX model that it runs, if it runs one."""
+        return None
+
+    def with_graph(self, model: bytes, data_folder: str | None) -> Runner:
+        """A runner with the same settings for an edited copy of `onnx_source`."""
+        raise NotImplementedError
+
+    def export_onnx(
+        self,
+        feeds: dict[Any, Any],
+        inputs: Mapping[str, tuple[Any, Axes]],
+        outputs: Sequence[str],
+        opset: int | None,
+        path: str,
+    ) -> None:
+        """Writes the model as ONNX. `inputs` names each tensor in `feeds`, in order."""
+        raise UnsupportedError("only a PyTorch module or program can be exported to ONNX")
+
 
 class Runtime(Protocol):
     name: str
 
     def load(self, source: object, device: Device, options: object) -> Runner: ...
+
+    def silence(self) -> None:
+        """Stops the framework from logging, in this whole process, the errors that it also raises."""
+
+
+class Checkpoints(Protocol):
+    """A framework's own tensor files."""
+
+    metadata: Mapping[str, str]
+    """What a safetensors file says to show that its tensors came from this framework."""
+
+    def read(self, path: str) -> object:
+        """Tensors in nested containers. It runs no code from the file."""
+
+    def write(self, file: BinaryIO, tree: object) -> None: ...
 
 
 def typed_source(value: object, dtype: DType, cast: bool) -> Borrowed:

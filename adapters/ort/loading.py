@@ -52,6 +52,9 @@ class OrtRuntime:
         session.disable_fallback()
         return SessionRunner(session)
 
+    def silence(self) -> None:
+        onnxruntime.set_default_logger_severity(4)
+
 
 def _require(wanted: list[str], present: list[str], device: Device, holder: str) -> None:
     for provider in wanted:

@@ -4,18 +4,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnxruntime import InferenceSession, OrtValue, SparseTensor
+from onnxruntime import InferenceSession, OrtValue, SessionOptions, SparseTensor
 
 from tensorway.adapters.ort.backend import BACKEND, OrtBackend, detached
 from tensorway.core import _native, dtypes, handoff, registry, sources
 from tensorway.core._native import Exporter, View
 from tensorway.core.backend import BaseBackend
 from tensorway.core.dtypes import DType
-from tensorway.core.errors import InputError, UnsupportedError, type_name
+from tensorway.core.errors import InputError, ModelError, UnsupportedError, type_name
 from tensorway.core.reasons import Reason, reasons_for
 from tensorway.core.runtime import Runner, ValueInfo, feed, typed_source
 
 _ECHO = Reason("the model returns one of its inputs", "output", asked=True)
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 class _Feed(OrtBackend):
@@ -137,6 +138,26 @@ class SessionRunner(Runner):
                     feeds[name], registry.backend("tensorway"), copy=_ECHO
                 )
         return positions, values
+
+    def onnx_source(self) -> str | bytes | None:
+        source: str | bytes | None = self._session._model_path or self._session._model_bytes
+        return source
+
+    def with_graph(self, model: bytes, data_folder: str | None) -> Runner:
+        options = given = self._session.get_session_options()
+        if data_folder is not None or given.optimized_model_filepath:
+            # The options are the caller's, and cannot be copied whole.
+            options = SessionOptions()
+            for name in ("graph_optimization_level", "execution_mode", "intra_op_num_threads"):
+                setattr(options, name, getattr(given, name))
+            if data_folder is not None:
+                options.add_session_config_entry(_DATA_FOLDER, data_folder)
+        settings = self._session.get_provider_options()
+        providers = [(name, settings.get(name, {})) for name in self._session.get_providers()]
+        try:
+            return SessionRunner(InferenceSession(model, options, providers, enable_fallback=0))
+        except Exception as error:
+            raise ModelError(f"cannot load the model with its layers as outputs: {error}") from error
 
     def _can_bind(self, feeds: dict[str, Any]) -> bool:
         """Python has no way to bind strings, sequences or maps."""

@@ -1,6 +1,7 @@
-"""PyTorch: its tensors and its modules."""
+"""PyTorch: its tensors, its modules and programs, and its checkpoints."""
 
 from tensorway.adapters.torch.backend import BACKEND
+from tensorway.adapters.torch.checkpoints import CHECKPOINTS
 from tensorway.adapters.torch.runtime import RUNTIME
 
-__all__ = ["BACKEND", "RUNTIME"]
+__all__ = ["BACKEND", "CHECKPOINTS", "RUNTIME"]

@@ -1,0 +1,189 @@
+"""Runs a torch.nn.Module as a Model."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+
+from tensorway.adapters.torch.backend import BACKEND
+from tensorway.adapters.torch.exporting import export
+from tensorway.adapters.torch.recording import record_modules
+from tensorway.core import copies, dtypes, handoff
+from tensorway.core._native import View
+from tensorway.core.containers import map_tensors, tensors_in
+from tensorway.core.device import CPU, Device
+from tensorway.core.outputs import Outputs
+from tensorway.core.reasons import Reason
+from tensorway.core.runtime import Activation, Axes, Runner, ValueInfo
+
+_Parameter = inspect.Parameter
+_HELD = Reason("the output shares memory with an input or with the module's state", "output", asked=True)
+
+_LOCK = threading.Lock()
+_EVALUATING: dict[int, int] = {}
+"""For each module that we have switched to evaluation, how many calls are running it."""
+
+
+@contextmanager
+def _evaluating(root: torch.nn.Module) -> Iterator[None]:
+    """Switches a module in training mode to evaluation for the call, and leaves it as it was found.
+
+    A root in evaluation mode is left alone: a part that still trains was set so on purpose.
+    """
+    with _LOCK:
+        active = root.training or id(root) in _EVALUATING
+        parts = (
+            [part for part in root.modules() if part.training or id(part) in _EVALUATING] if active else []
+        )
+        for part in parts:
+            _EVALUATING[id(part)] = _EVALUATING.get(id(part), 0) + 1
+            part.training = False
+    try:
+        yield
+    finally:
+        with _LOCK:
+            for part in parts:
+                _EVALUATING[id(part)] -= 1
+                if not _EVALUATING[id(part)]:
+                    del _EVALUATING[id(part)]
+                    part.training = True
+
+
+def _parameters(forward: Any) -> list[inspect.Parameter]:
+    if not hasattr(forward, "schema"):
+        return list(inspect.signature(forward).parameters.values())
+    return [  # TorchScript
+        _Parameter(each.name, _Parameter.POSITIONAL_OR_KEYWORD).replace(
+            default=None if each.has_default_value() else _Parameter.empty
+        )
+        for each in forward.schema.arguments[1:]
+    ]
+
+
+class ModuleRunner(Runner):
+    outputs: tuple[ValueInfo, ...] = ()
+    _activations: list[Activation] | None = None
+
+    def __init__(self, module: torch.nn.Module, device: Device) -> None:
+        self._module = module
+        self._device = device
+        parameters = _parameters(module.forward)
+        kinds = {each.kind for each in parameters}
+        named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        self.inputs = tuple(ValueInfo(each.name, optional=each.default is not each.empty) for each in named)
+        self.positional = tuple(each.name for each in named if each.kind is not each.KEYWORD_ONLY)
+        self.takes_any_positional = _Parameter.VAR_POSITIONAL in kinds
+        self.takes_any_keyword = _Parameter.VAR_KEYWORD in kinds
+
+    def prepare(self, info: ValueInfo, value: object, cast: bool) -> Any:
+        changes: dict[str, Any] = {} if self._device == CPU else {"device": self._device}
+        wanted = self._float_dtype() if cast else None
+
+        def feed(leaf: object) -> torch.Tensor:
+            if wanted is None:
+                return handoff.hand_off(leaf, BACKEND, **changes)
+            source = handoff.borrow(leaf)
+            dtype = wanted if source.view.dtype in dtypes.FLOATS else None
+            return handoff.hand_off(source, BACKEND, dtype=dtype, **changes)
+
+        return map_tensors(feed, value)
+
+    def _float_dtype(self) -> dtypes.DType | None:
+        weights = (each for each in self._module.parameters() if each.is_floating_point())
+        return next((BACKEND.dtype_of(each.dtype) for each in weights), None)
+
+    def run(
+        self, feeds: dict[Any, Any], names: Sequence[str] | None, into: Mapping[str, View] | None
+    ) -> tuple[Mapping[str, int], list[Any]]:
+        arguments, keywords = self._arguments(feeds)
+        with torch.no_grad(), _evaluating(self._module):
+            if self._activations is None:
+                result = self._module(*arguments, **keywords)
+            else:
+                result = self._record(arguments, keywords, self._activations)
+        items = named_outputs(map_tensors(_alias, result))
+        del result
+        items = _owned(items)
+        return {name: position for position, name in enumerate(items)}, list(items.values())
+
+    def _arguments(self, feeds: dict[Any, Any]) -> tuple[list[Any], dict[str, Any]]:
+        # Forward hooks see positional arguments only, so as many as possible go by position.
+        keywords = dict(feeds)
+        arguments = []
+        for key in chain(self.positional, range(len(self.positional), len(feeds))):
+            if key not in keywords:
+                break
+            arguments.append(keywords.pop(key))
+        return arguments, keywords
+
+    def recording(self, activations: list[Activation]) -> Runner | None:
+        runner = copy.copy(self)
+        runner._activations = activations
+        return runner
+
+    def _record(self, arguments: list[Any], keywords: dict[str, Any], activations: list[Activation]) -> Any:
+        return record_modules(self._module, arguments, keywords, activations)
+
+    def _exportable(self) -> Any:
+        return self._module
+
+    def export_onnx(
+        self,
+        feeds: dict[Any, Any],
+        inputs: Mapping[str, tuple[Any, Axes]],
+        outputs: Sequence[str],
+        opset: int | None,
+        path: str,
+    ) -> None:
+        with _evaluating(self._module):
+            export(self._exportable(), *self._arguments(feeds), inputs, outputs, opset, path)
+
+
+def named_outputs(result: Any) -> dict[str, Any]:
+    if isinstance(result, Mapping | Outputs):
+        return {str(name): value for name, value in result.items()}
+    if dataclasses.is_dataclass(result):
+        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    if isinstance(result, tuple | list):
+        names = getattr(result, "_fields", None) or getattr(result, "__match_args__", ())
+        return dict(zip(names or (f"output_{index}" for index in range(len(result))), result, strict=True))
+    return {"output": result}
+
+
+def _alias(leaf: object) -> object:
+    return leaf.detach() if isinstance(leaf, torch.Tensor) else leaf
+
+
+def _owned(items: dict[str, Any]) -> dict[str, Any]:
+    """Clones the outputs whose memory something else holds, and so could overwrite later."""
+    tensors = tensors_in(items)
+    dense = [
+        each
+        for each in tensors
+        if type(each) is torch.Tensor and each.layout is torch.strided and not each.is_nested
+    ]
+    ours = Counter(each.untyped_storage()._cdata for each in dense)
+    held = {id(each) for each in dense if _is_held(each.untyped_storage(), ours)}
+
+    def own(leaf: Any) -> Any:
+        if id(leaf) not in held or not leaf.numel():
+            return leaf
+        copies.record([_HELD], leaf.nbytes)
+        return leaf.clone(memory_format=torch.contiguous_format)
+
+    owned: dict[str, Any] = map_tensors(own, items) if held else items
+    return owned
+
+
+def _is_held(storage: torch.UntypedStorage, ours: Counter[int]) -> bool:
+    # Memory that PyTorch cannot resize came from elsewhere. The Python storage object counts as one user.
+    return not storage.resizable() or torch._C._storage_Use_Count(storage._cdata) > ours[storage._cdata] + 1

@@ -1,0 +1,98 @@
+"""Runs an ExportedProgram, which declares its inputs and outputs, and opens its .pt2 file."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from tensorway.adapters.torch.backend import BACKEND, TorchBackend
+from tensorway.adapters.torch.modules import ModuleRunner, named_outputs
+from tensorway.adapters.torch.recording import record_graph
+from tensorway.core._native import View
+from tensorway.core.backend import BaseBackend
+from tensorway.core.device import CPU, Device
+from tensorway.core.dtypes import DType
+from tensorway.core.errors import ModelError, ModelNotFoundError, gist
+from tensorway.core.reasons import Reason
+from tensorway.core.runtime import Activation, ValueInfo
+
+
+def load_program(path: str) -> torch.export.ExportedProgram:
+    if not os.path.isfile(path):
+        problem = "that is a folder" if os.path.isdir(path) else "there is no such file"
+        raise ModelNotFoundError(f"cannot load the model {path!r}: {problem}")
+    try:
+        # By file, as PyTorch 2.13 objects to a path whose extension is in capitals.
+        with open(path, "rb") as file:
+            zipfile.ZipFile(file).close()
+            file.seek(0)
+            return torch.export.load(file)
+    except Exception as error:
+        # PyTorch 2.13 logs the real cause, and raises "check the warnings above".
+        raise ModelError(
+            f"cannot load {path!r}: it is truncated, or no program that this PyTorch reads ({gist(error)})"
+        ) from error
+
+
+class _Feed(TorchBackend):
+    """A program may write to its inputs, so read-only memory is copied whatever the caller promises."""
+
+    exporter = None  # type: ignore[assignment]
+
+    def obstacles(self, tensor: View) -> Sequence[Reason]:
+        return [
+            Reason(each, "other") if each.kind == "read_only" else each for each in BACKEND.obstacles(tensor)
+        ]
+
+    def adopt(self, view: View) -> torch.Tensor:
+        return BACKEND.adopt(view)
+
+
+_FEED = _Feed()
+
+
+def _describe(name: str, example: object) -> ValueInfo:
+    if not isinstance(example, torch.Tensor):
+        return ValueInfo(name)
+    shape = tuple(length if isinstance(length, int) else str(length) for length in example.shape)
+    return ValueInfo(name, BACKEND.dtype_of(example.dtype), shape, str(example.dtype))
+
+
+class ProgramRunner(ModuleRunner):
+    def __init__(self, program: torch.export.ExportedProgram, device: Device) -> None:
+        self._graph = program.module()
+        super().__init__(self._graph, device)
+        self._program = program
+        nodes = self._graph.graph.nodes
+        taken = [node.meta.get("val") for node in nodes if node.op == "placeholder"]
+        arguments, keywords = pytree.tree_unflatten(taken, program.call_spec.in_spec)
+        # A program wants by keyword exactly what it was given by keyword.
+        self._by_position = len(arguments)
+        self.positional = (*self.positional[: len(arguments)], *keywords)
+        examples = dict(zip(self.positional, [*arguments, *keywords.values()], strict=True))
+        # A declared dtype would have the input refused unless it is on the host.
+        self.inputs = tuple(
+            _describe(name, each if device == CPU else None) for name, each in examples.items()
+        )
+        given = [getattr(each, "meta", {}).get("val") for each in pytree.tree_leaves(list(nodes)[-1].args)]
+        results = named_outputs(pytree.tree_unflatten(given, program.call_spec.out_spec))
+        if all(isinstance(each, torch.Tensor) for each in results.values()):
+            self.outputs = tuple(_describe(name, each) for name, each in results.items())
+
+    def receiver(self, dtype: DType) -> BaseBackend[Any]:
+        return _FEED
+
+    def _arguments(self, feeds: dict[Any, Any]) -> tuple[list[Any], dict[str, Any]]:
+        first, rest = self.positional[: self._by_position], self.positional[self._by_position :]
+        return [feeds[name] for name in first], {name: feeds[name] for name in rest}
+
+    def _record(self, arguments: list[Any], keywords: dict[str, Any], activations: list[Activation]) -> Any:
+        return record_graph(self._graph, [*arguments, *keywords.values()], activations)
+
+    def _exportable(self) -> Any:
+        return self._program

@@ -1,0 +1,79 @@
+"""Names of tensors: dotted ones for nested values, and any name made safe to print."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tensorway.core import containers
+from tensorway.core.errors import ArgumentError
+from tensorway.core.outputs import Outputs
+
+MAX_VALUES = 2_000_000
+"""A small pickle can share its containers so that they unfold into billions of names."""
+
+_PLAIN = {bool, int, float, complex, str, bytes, type(None)}
+
+
+def flatten(tree: object, root: str = "") -> dict[str, Any]:
+    """Every leaf by its dotted name. A list of plain values is one leaf."""
+    leaves: dict[str, Any] = {}
+    plain: dict[int, bool] = {}
+    visited = 0
+
+    def visit(value: Any, name: str | None, depth: int) -> None:
+        nonlocal visited
+        visited += 1
+        if depth > containers.MAX_DEPTH:
+            raise ArgumentError(
+                f"the containers are nested more than {containers.MAX_DEPTH} deep, or contain themselves"
+            )
+        if visited > MAX_VALUES:
+            raise ArgumentError(f"the containers unfold into more than {MAX_VALUES:,} values")
+        if isinstance(value, list | tuple) and id(value) not in plain:
+            plain[id(value)] = _PLAIN.issuperset(map(type, value))
+        if containers.is_container(value) and not plain.get(id(value)):
+            for key, item in _items(value):
+                visit(item, str(key) if name is None else f"{name}.{key}", depth + 1)
+        elif (label := root if name is None else name) in leaves:
+            raise ArgumentError(f"two values would both be named {label!r}")
+        else:
+            leaves[label] = value
+
+    visit(tree, None, 0)
+    return leaves
+
+
+def _items(value: Any) -> Iterable[tuple[object, Any]]:
+    if isinstance(value, Mapping | Outputs):
+        return value.items()
+    if isinstance(value, list | tuple):
+        return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    return ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+
+
+def printable(text: object) -> str:
+    """The text with its control characters spelled out, so that it cannot steer a terminal."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few names, for a message."""
+    listed = list(names)
+    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(map(repr, listed[:most])) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    """Aligned lines. No name is ever cut, and a very long one does not widen the other rows."""
+    cells = [list(map(printable, row)) for row in (header, *rows)]
+    widths = [max(len(cell) for cell in column if len(cell) <= 120) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
