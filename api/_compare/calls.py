@@ -1,0 +1,141 @@
+"""Gives two models the same inputs, however each names and nests them, and flattens what they return."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorway._compare.difference import Array, as_array
+from tensorway._model import Model
+from tensorway._names import flatten, some
+from tensorway.core import containers, dtypes, handoff, registry
+from tensorway.core.errors import ArgumentError, InputError
+from tensorway.core.reasons import Reason
+from tensorway.core.tensor import TENSORS
+
+_FRESH = Reason("each model gets its own inputs, as it may write to them", "copy", asked=True)
+_FIRST_LENGTH, _OTHER_LENGTH = 2, 16
+
+
+def random_inputs(model: Model, seed: int = 0, lengths: Mapping[str, int] | None = None) -> dict[str, Any]:
+    """Normal floats, and integers of 0 and 1, which are valid as indices. A mask is all ones."""
+    generator, chosen = np.random.default_rng(seed), dict(lengths or {})
+    wanted = [each for each in model.inputs if not each.optional]
+    symbols = {length for each in wanted for length in each.shape or () if isinstance(length, str)}
+    if unknown := chosen.keys() - symbols:
+        raise ArgumentError(
+            f"the model has no dimension {some(unknown)}. It has: {some(sorted(symbols), 20) or 'none'}"
+        )
+    inputs = {}
+    for info in wanted:
+        if info.dtype is None or info.shape is None:
+            raise InputError(f"cannot make up a value for the input {info}. Pass inputs.")
+        shape = []
+        for axis, length in enumerate(info.shape):
+            default = _OTHER_LENGTH if axis else _FIRST_LENGTH
+            if isinstance(length, str):
+                length = chosen.setdefault(length, default)
+            shape.append(default if length is None else length)
+        values: Array
+        if "mask" in info.name.lower():
+            values = np.ones(shape, np.uint8)
+        elif info.dtype in dtypes.FLOATS | dtypes.COMPLEX:
+            values = generator.standard_normal(shape, np.float32)
+        else:
+            values = generator.integers(0, 256 if info.dtype is dtypes.uint8 else 2, shape, np.uint8)
+        inputs[info.name] = handoff.hand_off(values, TENSORS, dtype=info.dtype)
+    return inputs
+
+
+def is_declared(model: Model) -> bool:
+    """Whether the model says what each input is, as a module does not."""
+    return bool(model.inputs) and all(each.type for each in model.inputs)
+
+
+def bind(model: Model, inputs: object) -> dict[Any, Any]:
+    """The inputs by the model's names and in its order."""
+    values = model._signature.bind(tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,), {})
+    return {each.name: values[each.name] for each in model.inputs if each.name in values} | values
+
+
+def tensors_of(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """The tensors among a module's arguments, under the names that an export gives them."""
+    named = {key if isinstance(key, str) else f"input_{key}": value for key, value in values.items()}
+    return {name: value for name, value in flatten(named).items() if containers.is_tensor(value)}
+
+
+def share_inputs(models: list[Model], inputs: object, notes: list[str]) -> list[dict[Any, Any]]:
+    """Each model's inputs. One model binds them as a call would, and the other follows it."""
+    leader, follower = sorted(models, key=is_declared)
+    if isinstance(inputs, Mapping) and not _accepts(leader, inputs) and _accepts(follower, inputs):
+        leader, follower = follower, leader
+    values = bind(leader, inputs)
+    leader._signature.check_names(values)
+    others = values if _accepts(follower, values) else _translated(values, follower, notes)
+    return [values if model is leader else others for model in models]
+
+
+def _accepts(model: Model, values: Mapping[Any, Any]) -> bool:
+    try:
+        model._signature.check_names(dict(values))
+    except InputError:
+        return False
+    return True
+
+
+def _translated(values: dict[Any, Any], model: Model, notes: list[str]) -> dict[Any, Any]:
+    tensors, names = tensors_of(values), [each.name for each in model.inputs]
+    required = [each.name for each in model.inputs if not each.optional]
+    if required and all(name in tensors or name in values for name in required):
+        if unused := [name for name in tensors if name not in names]:
+            notes.append(f"Only one of the models takes {some(unused)}.")
+        return {name: value for name, value in (values | tensors).items() if name in names}
+    if tensors.keys().isdisjoint(names):
+        given = bind(model, tuple(tensors.values()))
+        if len(given) > 1:
+            pairs = ", ".join(f"{ours} with {theirs}" for ours, theirs in zip(tensors, given, strict=True))
+            notes.append(f"Inputs were paired by position: {pairs}.")
+        return given
+    return values  # the model's own check then names what is missing
+
+
+def fresh(values: dict[Any, Any]) -> dict[Any, Any]:
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OUS":
+            return leaf
+        return handoff.hand_off(leaf, registry.backend_of(leaf) or TENSORS, copy=_FRESH)
+
+    return {name: containers.map_tensors(copy, value) for name, value in values.items()}
+
+
+def call(model: Model, values: dict[Any, Any]) -> dict[str, Any]:
+    """The model's outputs, from inputs that it cannot spoil."""
+    return dict(model._call(TENSORS, (), fresh(values)).items())
+
+
+def arrays(results: object, notes: list[str]) -> dict[str, Array]:
+    """What can be compared in nested results, by dotted name."""
+    if isinstance(results, Mapping):
+        results = {name: _columns(value) for name, value in results.items()}
+    found, opaque = {}, []
+    for name, value in flatten(results, "tensor").items():
+        if containers.is_tensor(value) or isinstance(value, int | float | complex | str | list | tuple):
+            found[name] = as_array(name, value)
+        elif value is not None:
+            opaque.append(name)
+    if opaque:
+        notes.append(f"Not tensors, and so not compared: {some(opaque)}.")
+    return found
+
+
+def _columns(value: Any) -> Any:
+    """A classifier's list of {label: score}, which ONNX holds in float32, as one array for each label."""
+    rows: list[Any] = value if isinstance(value, list) and value else [None]
+    if all(
+        type(row) is dict and row.keys() == rows[0].keys() and {float} >= set(map(type, row.values()))
+        for row in rows
+    ):
+        return {label: np.array([row[label] for row in rows], np.float32) for label in rows[0]}
+    return value

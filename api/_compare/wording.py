@@ -1,0 +1,96 @@
+"""A report in words and rows, which the terminal and the page share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tensorway._compare.difference import Difference, Layer
+from tensorway._names import counted, printable, some, table
+
+if TYPE_CHECKING:
+    from tensorway._compare.report import Report
+
+COLUMNS = ("tensor", "max abs", "at", "max rel", "at", "cosine", "outside", "result")
+RANKING_COLUMNS = ("adds most error", "added", "error")
+_MOST_ROWS = 40
+_MOST_RANKED = 10
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1e}" if value else "0"
+
+
+def _index(index: tuple[int, ...] | None) -> str:
+    return "-" if index is None else str(list(index))
+
+
+def _result(found: Difference) -> str:
+    words = {
+        "values": "values differ",
+        "nan": f"{found.nan_mismatches} NaN on one side only",
+        "inf": f"{found.inf_mismatches} inf not matched",
+        "shape": f"shape {_index(found.reference_shape)} against {_index(found.candidate_shape)}",
+        "dtype": f"{found.reference_dtype} against {found.candidate_dtype}",
+        "missing": "only in the reference",
+        "extra": "only in the candidate",
+    }
+    shared = [f"{found.shared_nans} NaN on both sides"] if found.shared_nans else []
+    return ", ".join([*([words[each] for each in found.problems] or ["ok"]), *shared])
+
+
+def label(found: Difference) -> str:
+    fused = found.fused if isinstance(found, Layer) else ()
+    return found.name + (f" (fused with {', '.join(fused)})" if fused else "")
+
+
+def row(found: Difference) -> list[str]:
+    shape = found.candidate_shape if found.reference_shape is None else found.reference_shape
+    share = found.out_of_tolerance
+    return [
+        found.name,
+        f"{found.reference_dtype or found.candidate_dtype}{_index(shape)}",
+        number(found.max_abs_error),
+        _index(found.max_abs_index),
+        number(found.max_rel_error),
+        _index(found.max_rel_index),
+        "-" if found.cosine is None else f"{found.cosine:.6f}",
+        "-" if share is None else f"{100 * share:.3g}%",
+        _result(found),
+    ]
+
+
+def ranked(report: Report) -> Sequence[Layer]:
+    """Where all agree, a ranking would be of rounding noise."""
+    return () if report.ok else report.ranking[:_MOST_RANKED]
+
+
+def ranking_row(layer: Layer) -> list[str]:
+    return [layer.name, number(layer.growth), number(layer.error)]
+
+
+def verdict(report: Report) -> str:
+    def count(rows: Sequence[Difference], noun: str) -> str:
+        part = len(rows) if report.ok else sum(not each.ok for each in rows)
+        return f"{part} of {counted(len(rows), noun)}"
+
+    counts = count(list(report.outputs.values()), "output")
+    if report.layers:
+        counts += f" and {count(report.layers, 'layer')}"
+    return f"OK: {counts} within tolerance" if report.ok else f"MISMATCH in {counts}"
+
+
+def text(report: Report) -> str:
+    outputs = list(report.outputs.values())
+    shown = outputs if len(outputs) <= _MOST_ROWS else sorted(outputs, key=lambda each: each.ok)[:_MOST_ROWS]
+    lines = table(("output", *COLUMNS), map(row, shown))
+    if len(shown) < len(outputs):
+        lines.append(f"and {len(outputs) - len(shown)} more, which the JSON and HTML reports list")
+    if first := report.first_divergence:
+        lines += ["", f"First divergence: {label(first)}", *table(("layer", *COLUMNS), [row(first)])]
+    if worst := ranked(report):
+        lines += ["", *table(RANKING_COLUMNS, map(ranking_row, worst))]
+    lines.append("")
+    if report.unmatched:
+        lines.append(f"Layers not matched, and so not compared: {some(report.unmatched, 3)}")
+    return "\n".join(map(printable, [*lines, *report.notes, verdict(report)]))
