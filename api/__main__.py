@@ -1,0 +1,6 @@
+"""python -m tensorway"""
+
+from tensorway._cli import main
+
+if __name__ == "__main__":
+    main()
