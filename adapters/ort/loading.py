@@ -46,7 +46,8 @@ class OrtRuntime:
         try:
             session = onnxruntime.InferenceSession(model, enable_fallback=0, **keywords)
         except Exception as error:
-            raise ModelError(f"cannot load {label} as an ONNX model: {error}") from error
+            cause = f"it is truncated or damaged ({error})" if "INVALID_PROTOBUF" in str(error) else error
+            raise ModelError(f"cannot load {label} as an ONNX model: {cause}") from error
         # ONNX Runtime 1.32 only logs a provider that fails to start, and goes on with the CPU.
         _require(wanted, session.get_providers(), device, "the session started with")
         session.disable_fallback()

@@ -3,32 +3,46 @@
 import pickle
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Mapping
 from typing import BinaryIO
 
 import torch
 
+from tensorway.core.containers import tensors_in
 from tensorway.core.errors import FileError
 
 
-def _is_mappable(path: str) -> bool:
+def _mappable_records(path: str) -> Counter[int] | None:
+    """The sizes of the file's records of data, if it can be mapped."""
     with open(path, "rb") as file:
         if file.read(4) != b"PK\x03\x04":  # the format from before PyTorch 1.6
-            return False
+            return None
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
     if any(member.filename.endswith("/constants.pkl") for member in members):
         raise FileError("it is a TorchScript program, which holds code, and not a checkpoint of weights")
     # PyTorch 2.13 would map a compressed member's bytes as if they were the values.
-    return all(member.compress_type == zipfile.ZIP_STORED for member in members)
+    if any(member.compress_type != zipfile.ZIP_STORED for member in members):
+        return None
+    return Counter(member.file_size for member in members if "/data/" in member.filename)
+
+
+def _check_sizes(tree: object, records: Counter[int]) -> None:
+    """PyTorch 2.13 maps as many bytes as the pickle claims, even from beyond the record's end."""
+    dense = (each for each in tensors_in(tree) if each.layout is torch.strided and not each.is_meta)
+    sizes = {storage.data_ptr(): storage.nbytes() for storage in map(torch.Tensor.untyped_storage, dense)}
+    if Counter(filter(None, sizes.values())) - records:
+        raise FileError("it is damaged: a tensor claims more data than its record holds")
 
 
 class TorchCheckpoints:
     metadata: Mapping[str, str] = {"format": "pt"}
 
     def read(self, path: str) -> object:
+        records = _mappable_records(path)
         try:
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=_is_mappable(path))
+            tree = torch.load(path, map_location="cpu", weights_only=True, mmap=records is not None)
         except pickle.UnpicklingError as error:
             # PyTorch's own message is a page long, and starts by advising weights_only=False.
             if wanted := re.search(r"GLOBAL (\S+)", str(error)):
@@ -38,6 +52,9 @@ class TorchCheckpoints:
                 ) from None
             cause = re.search(r"WeightsUnpickler error:\s*(.+)", str(error))
             raise pickle.UnpicklingError(cause[1] if cause else str(error)) from None
+        if records is not None:
+            _check_sizes(tree, records)
+        return tree
 
     def write(self, file: BinaryIO, tree: object) -> None:
         torch.save(tree, file)

@@ -1,9 +1,14 @@
 """Calls PyTorch's ONNX exporter."""
 
+import copy
+import inspect
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -25,7 +30,6 @@ def _without_noise() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r".*LeafSpec.*")
-            warnings.filterwarnings("ignore", r"# The axis name: (\w+) will not be used.*axis: \1\.")
             yield
     finally:
         logger.removeFilter(matters)
@@ -41,6 +45,8 @@ def export(
     path: str,
 ) -> None:
     registry.require("onnxscript", "exporting to ONNX", "export")
+    if isinstance(model, torch.nn.Module):
+        model = _with_keywords_named(model, keywords)
     try:
         with _without_noise():
             program = torch.onnx.export(
@@ -65,7 +71,38 @@ def export(
     # PyTorch 2.13 only logs a failed conversion, and keeps its own opset.
     if opset is not None and (written := program.model.opset_imports[""]) != opset:
         raise ExportError(f"PyTorch cannot convert the model to opset {opset}. It can write opset {written}.")
+    _name_axes(program.model.graph, inputs)
     program.save(path)
+
+
+def _with_keywords_named(module: torch.nn.Module, keywords: dict[str, Any]) -> torch.nn.Module:
+    """PyTorch 2.13 fails on dynamic axes if an argument lands in **kwargs, so a stand-in declares each."""
+    signature = inspect.signature(module.forward)
+    named = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    extra = [name for name in keywords if name not in {each.name for each in named}]
+    if not extra:
+        return module
+    stand_in = copy.copy(module)
+    forward: Any = partial(vars(module).get("forward") or MethodType(type(module).forward, stand_in))
+    declared = (inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in extra)
+    forward.__signature__ = signature.replace(parameters=[*named, *declared])
+    stand_in.forward = forward
+    return stand_in
+
+
+def _name_axes(graph: Any, inputs: Mapping[str, tuple[Any, Axes]]) -> None:
+    """PyTorch 2.13 would keep its own symbols, such as "s77", if any argument is not a tensor."""
+    names: dict[str, str] = {}
+    for value in graph.inputs:
+        for axis, name in inputs[value.name][1].items() if value.name in inputs else ():
+            if not isinstance(value.shape[axis], int):
+                names.setdefault(str(value.shape[axis]), name)
+    for value in (*graph.inputs, *(each for node in graph.all_nodes() for each in node.outputs)):
+        if value.shape is not None:
+            value.shape = shape = value.shape.copy()  # values may share one
+            for axis, length in enumerate(shape):
+                if isinstance(symbol := getattr(length, "value", None), str):
+                    shape[axis] = names.get(symbol) or re.sub(r"\w+", lambda s: names.get(s[0], s[0]), symbol)
 
 
 def _dynamic_shapes(
@@ -77,5 +114,5 @@ def _dynamic_shapes(
         raise ValueError("a program's dynamic axes were fixed when it was made. Leave dynamic_axes out.")
     shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
     for tensor, axes in inputs.values():
-        shapes[tensor] = dict(axes)
+        shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
     return shapes.dynamic_shapes(model, tuple(arguments), keywords)

@@ -90,7 +90,7 @@ class Layer(Difference):
     fused: tuple[str, ...] = ()
     """Other modules that the export merged with it. A fault may lie in any of them."""
     growth: float = 0.0
-    """Its `error`, less the largest among the layers that feed it."""
+    """Its `error`, less the largest among the layers that feed it. 0 for a value inside a module."""
 
 
 def as_array(name: str, value: object) -> Array:
@@ -200,6 +200,10 @@ def _figures(a: Array, b: Array, default: float, tolerance: Tolerance) -> tuple[
     sizes = np.sort(np.concatenate(samples))
     median = float(sizes[(sizes.size - 1) // 2]) if sizes.size else 0.0
     typical = min(norm_a / math.sqrt(a.size), max(1.0, median)) or 1.0
+    error = norm_gap / (norm_a or norm_b or 1.0)
+    # Rounding in a deep float32 model has a long tail: ResNet-50 has an error of 2e-6, and elements at 2e-4.
+    if default == DEFAULTS[dtypes.float32] and error < default / 5:
+        typical *= 10
     rtol = default if tolerance.rtol is None else float(tolerance.rtol)
     atol = default * typical if tolerance.atol is None else float(tolerance.atol)
 
@@ -224,7 +228,7 @@ def _figures(a: Array, b: Array, default: float, tolerance: Tolerance) -> tuple[
         "max_abs_index": index(worst_abs),
         "max_rel_error": worst_rel[0],
         "max_rel_index": index(worst_rel),
-        "error": norm_gap / (norm_a or norm_b or 1.0),
+        "error": error,
         "cosine": None if not (norm_a and norm_b) else max(-1.0, min(1.0, dot)) if norm_gap else 1.0,
         "out_of_tolerance": (wrong + nans + infs) / a.size,
         "nan_mismatches": nans,

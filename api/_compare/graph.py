@@ -89,6 +89,13 @@ class Graph:
                     values[name] = any(each is not None for each in outside)
         return exits
 
+    def inner_values(self) -> set[str]:
+        """The values that never leave the module that computes them."""
+        exits = self.exits()
+        return {
+            name for name, node in self.makers.items() if node.scopes and name not in exits[node.scopes[-1]]
+        }
+
     def feeders(self, names: Collection[str]) -> Mapping[str, set[str]]:
         """For each of these values, the nearest others of them that it is computed from."""
         nearest: dict[str, set[str]] = {}
@@ -105,12 +112,7 @@ class Graph:
         graph.output.extend(
             onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names) if name not in present
         )
-        tensors = (
-            each
-            for g in (graph, *(g for n in graph.node for g in onnx_files.subgraphs(n)))
-            for each in g.initializer
-        )
-        folder = self._folder if any(map(onnx.external_data_helper.uses_external_data, tensors)) else None
+        folder = self._folder if onnx_files.has_external_data(graph) else None
         model = self._model._on(self._model._runner.with_graph(self._proto.SerializeToString(), folder))
         results = calls.call(model, inputs)
         return {

@@ -137,5 +137,7 @@ def _in_context(layers: list[Layer], graph: Graph, unmatched: dict[str, str]) ->
                 "the two hold quite different values here, yet every layer that they feed agrees"
             )
     kept = [each for each in layers if each.name not in unmatched]
-    feeders = _feeders(kept, graph)
-    return [_grown(each, feeders[each.name]) for each in kept], unmatched
+    # Inside a module the error swings without meaning anything: a square alone doubles it.
+    inner = graph.inner_values()
+    feeders = _feeders([each for each in kept if each.onnx_name not in inner], graph)
+    return [_grown(each, feeders[each.name]) if each.name in feeders else each for each in kept], unmatched

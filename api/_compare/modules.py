@@ -96,6 +96,13 @@ class Matcher:
             trials.append(self._try(at, name))
             if trials[-1][2].ok:
                 return trials[-1]
+        if len(names) == len(peers):  # if each other result has found its value, the last one is ours
+            siblings = [each for each in peers if each != at]
+            left = [
+                trial for trial in trials if not any(self._try(each, trial[0])[2].ok for each in siblings)
+            ]
+            if len(left) == 1 and exits[left[0][0]]:
+                return left[0]
         best, *others = sorted(trials, key=lambda trial: _distance(trial[2]))
         distance = _distance(best[2])
         if exits[best[0]] and distance < 0.25 and all(_distance(each[2]) > 4 * distance for each in others):

@@ -23,7 +23,7 @@ p { overflow-wrap: anywhere } .faint { color: var(--faint) } h1.bad, .bad td:las
 .scroll { overflow-x: auto } tr:target { background: #fc03 }
 table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .25rem 1rem .25rem 0; border-bottom: 1px solid var(--rule) }
-td { white-space: nowrap } td:first-child, code { font-family: ui-monospace, monospace }
+th, td { white-space: nowrap } td:first-child, code { font-family: ui-monospace, monospace }
 td:first-child { white-space: normal; overflow-wrap: anywhere; min-width: 16rem }
 svg { width: 100%; min-width: 40rem } svg text { font-size: 12px; fill: var(--faint) }
 svg line, polyline { stroke: var(--rule); fill: none } circle { fill: var(--ok) }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,13 @@ def subgraphs(node: Any) -> Iterator[Any]:
             yield graph
             for inner in graph.node:
                 yield from subgraphs(inner)
+
+
+def has_external_data(main: Any) -> bool:
+    graphs = [main, *(graph for node in main.node for graph in subgraphs(node))]
+    weights = (each for graph in graphs for each in graph.initializer)
+    constants = (each.t for graph in graphs for node in graph.node for each in node.attribute)
+    return any(map(library().external_data_helper.uses_external_data, chain(weights, constants)))
 
 
 def describe(value: Any) -> ValueInfo:
