@@ -1,6 +1,9 @@
 """Checks an install that has no extras."""
 
+import subprocess
+import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 
@@ -20,4 +23,14 @@ for target in ("torch", "ort"):
     except tw.MissingFrameworkError as error:
         message = str(error)
     assert f"tensorway[{target}]" in message
+
+np.save("x.npy", array)
+command = [Path(sys.executable).with_name("tensorway"), "convert", "x.npy"]
+subprocess.run([*command, "x.npz", "--dtype", "float16"], check=True)
+assert np.load("x.npz")["x"].dtype == np.float16
+assert tw.compare("x.npy", "x.npz", check_dtype=False).ok
+assert (
+    "tensorway[safetensors]"
+    in subprocess.run([*command, "x.safetensors"], capture_output=True, text=True).stderr
+)
 print("The NumPy-only install works.")

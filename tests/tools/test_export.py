@@ -1,0 +1,136 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+import tensorway as tw
+
+from support.networks import image, network
+
+
+def signature(path):
+    session = onnxruntime.InferenceSession(path)
+    return {each.name: each.shape for each in session.get_inputs() + session.get_outputs()}
+
+
+def test_an_export_runs_alone_at_other_sizes_and_spares_the_module(capfd, recwarn):
+    module = network().train()
+    axes = {"pixels": {0: "batch", -1: "width"}}
+    report = tw.export_onnx(
+        module, image(1), "é 1.ONNX", input_names=["pixels"], output_names=["y"], dynamic_axes=axes
+    )
+    assert report.ok
+    assert report.notes == ("Also checked at batch=3.", "Also checked at width=12 and 5.")
+    assert (capfd.readouterr(), recwarn.list) == (("", ""), [])
+    assert os.listdir() == ["é 1.ONNX"]
+    assert signature("é 1.ONNX") == {"pixels": ["batch", 3, 6, "width"], "y": ["batch", 8]}
+    assert module.training
+    x = torch.randn(5, 3, 6, 9)
+    (found,) = onnxruntime.InferenceSession("é 1.ONNX").run(None, {"pixels": x.numpy()})
+    np.testing.assert_allclose(found, network()(x).detach(), atol=1e-5)
+
+
+class Nested(nn.Module):
+    def forward(self, x, power, extra, *, flag=False, shift=None, **rest):
+        y = x**power + extra["scale"][0] - shift + rest["more"]
+        return {"x": y, "nothing": None, "pair": (torch.cat([y, y]), -y if flag else y + 1)}
+
+
+def test_nested_values_get_dotted_names_and_other_arguments_are_constants():
+    same = np.ones((2, 3), np.float32)
+    inputs = {
+        "more": same,
+        "shift": same,
+        "flag": True,
+        "x": torch.rand(2, 3),
+        "power": 2,
+        "extra": {"scale": [same]},
+    }
+    tw.export_onnx(Nested(), inputs, "m.onnx", dynamic_axes={0: "n"}, opset=21)
+    names = ["x", "extra.scale.0", "shift", "more", "x_out", "pair.0", "pair.1"]
+    assert signature("m.onnx") == {name: ["n", 3] for name in names} | {"pair.0": ["2*n", 3]}
+    assert onnx.load("m.onnx").opset_import[0].version == 21
+    assert tw.compare(Nested(), "m.onnx", inputs).ok
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def test_an_input_may_be_returned_written_to_or_left_unused():
+    module = Function(lambda a, b, unused: (a, b.relu_()))
+    inputs = (torch.ones(2), -torch.ones(2), torch.ones(1))
+    assert tw.export_onnx(module, inputs, "m.onnx").ok
+    assert inputs[1].tolist() == [-1, -1]
+    assert tw.compare(module, "m.onnx", inputs).ok
+
+
+BRANCHES = Function(lambda x: x * 2 if x.shape[0] < 6 else x * 3)
+
+
+@pytest.mark.parametrize(
+    ("module", "words"),
+    [
+        (BRANCHES, "differs from the module at n=8"),
+        (Function(lambda x: x + 1 if x.sum() > 0 else x), "PyTorch cannot export.*data-dependent"),
+        (Function(lambda x: x / len(x.tolist())), "cannot export|at n=8"),
+        (Function(lambda x: x + torch.ones(4, 3)), "cannot export|cannot check 'n'"),
+        (Function(lambda x: (x, "label")), "'output_1' is not"),
+    ],
+)
+def test_a_failed_export_or_check_leaves_the_old_file(module, words):
+    Path("m.onnx").write_text("old")
+    with pytest.raises(tw.ModelError, match=words):
+        tw.export_onnx(module, torch.ones(4, 3), "m.onnx", dynamic_axes={0: "n"})
+    assert os.listdir() == ["m.onnx"]
+    assert Path("m.onnx").read_text() == "old"
+
+
+def test_the_lengths_to_check_can_be_chosen():
+    report = tw.export_onnx(
+        BRANCHES, torch.ones(4, 3), "m.onnx", dynamic_axes={0: "n"}, check_lengths={"n": [2, 5]}
+    )
+    assert report.notes == ("Also checked at n=2 and 5.",)
+
+
+def test_a_failed_check_names_the_layer():
+    two_faced = Function(lambda x: x * (1.1 if torch.onnx.is_in_onnx_export() else 1.2))
+    with pytest.raises(tw.ModelError, match="First divergence: 1") as caught:
+        tw.export_onnx(nn.Sequential(nn.Tanh(), two_faced, nn.Tanh()), torch.ones(2), "m.onnx")
+    assert caught.value.report.first_divergence.name == "1"
+    assert os.listdir() == []
+
+
+def test_a_program_is_checked_along_its_own_dynamic_axes():
+    program = torch.export.export(network(), (image(),), dynamic_shapes=({0: torch.export.Dim("n")},))
+    (note,) = tw.export_onnx(program, image(), "m.onnx").notes
+    assert note.endswith("=4 and 1.")
+
+
+@pytest.mark.parametrize(
+    ("path", "keywords", "words"),
+    [
+        ("m.pt", {}, r"ends in \.onnx"),
+        ("nowhere/m.onnx", {}, "no folder"),
+        ("m.onnx", {"input_names": ["a", "b"]}, "one distinct name"),
+        ("m.onnx", {"output_names": ["input"]}, "both an input and an output"),
+        ("m.onnx", {"dynamic_axes": {"x": {0: "n"}}}, "of 'input'"),
+        ("m.onnx", {"dynamic_axes": {2: "n"}}, "no axis 2"),
+        ("m.onnx", {"dynamic_axes": {0: "n", 1: "n"}}, "one length"),
+        ("m.onnx", {"check_lengths": {"n": [3]}}, "no dynamic dimension"),
+    ],
+)
+def test_arguments_that_do_not_fit_are_refused(path, keywords, words):
+    with pytest.raises(tw.TensorwayError, match=words):
+        tw.export_onnx(nn.ReLU(), torch.ones(2, 3), path, **keywords)
+    assert os.listdir() == []

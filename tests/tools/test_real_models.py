@@ -1,0 +1,122 @@
+"""MiniLM and ResNet-50, exported and compared layer by layer."""
+
+import runpy
+from pathlib import Path
+
+import onnx
+import pytest
+import torch
+from huggingface_hub import hf_hub_download
+
+import tensorway as tw
+
+from support.networks import with_fault
+
+pytestmark = pytest.mark.download
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MINILM_ONNX = "Xenova/all-MiniLM-L6-v2"
+TEXTS = ["The telescope captured light from a galaxy near the dawn of time.", "It rains."]
+FAULTS = {
+    "minilm": [
+        "embeddings.word_embeddings",
+        "embeddings.LayerNorm",
+        "encoder.layer.0.attention.self.query",
+        "encoder.layer.1.attention.self.key",
+        "encoder.layer.2.attention.self.value",
+        "encoder.layer.2.attention.output.dense",
+        "encoder.layer.3.intermediate.dense",
+        "encoder.layer.4.output.dense",
+        "encoder.layer.5.output.LayerNorm",
+        "pooler.dense",
+    ],
+    "resnet": [
+        "resnet.embedder.embedder.convolution",
+        "resnet.encoder.stages.0.layers.0.shortcut.convolution",
+        "resnet.encoder.stages.0.layers.2.layer.1.convolution",
+        "resnet.encoder.stages.1.layers.0.layer.0.convolution",
+        "resnet.encoder.stages.1.layers.3.layer.2.convolution",
+        "resnet.encoder.stages.2.layers.0.shortcut.convolution",
+        "resnet.encoder.stages.2.layers.4.layer.1.convolution",
+        "resnet.encoder.stages.3.layers.0.layer.2.convolution",
+        "resnet.encoder.stages.3.layers.2.layer.0.convolution",
+        "classifier.1",
+    ],
+}
+
+
+def minilm():
+    from transformers import AutoModel, AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(MINILM)(TEXTS, padding=True, return_tensors="pt")
+    return AutoModel.from_pretrained(MINILM), tokens, {0: "batch", 1: "tokens"}
+
+
+def resnet():
+    from transformers import AutoModelForImageClassification
+
+    pixels = torch.rand(1, 3, 224, 224, generator=torch.Generator().manual_seed(0))
+    return AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), pixels, {0: "batch"}
+
+
+@pytest.fixture(scope="module", params=[minilm, resnet])
+def exported(request, tmp_path_factory):
+    module, inputs, axes = request.param()
+    path = tmp_path_factory.mktemp("export") / "model.onnx"
+    tw.export_onnx(module, inputs, path, dynamic_axes=axes)
+    yield module, path, inputs, FAULTS[request.param.__name__]
+    path.unlink()
+
+
+def test_every_layer_with_weights_is_compared_and_none_diverges(exported):
+    module, path, inputs, _ = exported
+    report = tw.compare(module, path, inputs, layers=True)
+    assert report.ok
+    assert not report.unmatched
+    compared = {name for each in report.layers for name in (each.name, *each.fused)}
+    assert {name.rpartition(".")[0] for name, _ in module.named_parameters()} <= compared
+
+
+@pytest.mark.parametrize("which", range(10))
+def test_a_fault_of_one_percent_is_named(exported, which):
+    module, path, inputs, faults = exported
+    report = tw.compare(with_fault(module, faults[which], 0.01), path, inputs, layers=True)
+    assert report.first_divergence.name == faults[which]
+
+
+def test_a_published_export_matches_its_module():
+    module, tokens, _ = minilm()
+    path = hf_hub_download(MINILM_ONNX, "onnx/model.onnx")
+    report = tw.compare(module, path, tokens, layers=True, outputs="last_hidden_state")
+    assert report.ok
+    assert list(report.unmatched) == ["pooler.dense", "pooler.activation"]
+
+
+def test_the_ranking_of_a_quantized_model_starts_where_rounding_does_and_finds_a_bad_scale():
+    exact, quantized = (
+        hf_hub_download(MINILM_ONNX, f"onnx/{name}.onnx") for name in ("model", "model_quantized")
+    )
+    tokens = minilm()[1]
+    report = tw.compare(exact, quantized, tokens, layers=True)
+    assert report.first_divergence.name == "/embeddings/word_embeddings/Gather_output_0"
+    assert len(report.ranking) > 10
+
+    model = onnx.load(quantized)
+    (scales,) = (
+        n
+        for n in model.graph.node
+        if n.output[0].startswith("/encoder/layer.1/output/dense/MatMul_quant_scales")
+    )
+    (scale,) = (each for each in model.graph.initializer if each.name in scales.input)
+    scale.CopyFrom(onnx.numpy_helper.from_array(3 * onnx.numpy_helper.to_array(scale), scale.name))
+    assert (
+        tw.compare(exact, model, tokens, layers=True)
+        .ranking[0]
+        .name.startswith("/encoder/layer.1/output/dense/")
+    )
+
+
+def test_the_example_finds_its_planted_fault(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/find_divergence.py"), run_name="__main__")
+    assert "First divergence: encoder.layer.3.output.LayerNorm" in capsys.readouterr().out
+    assert "<svg" in Path("divergence.html").read_text("utf-8")
