@@ -49,7 +49,10 @@ def export_onnx(
         raise ArgumentError(f"an ONNX model's path ends in .onnx, and {str(file)!r} does not")
     model = module if isinstance(module, Model) else Model(module)
     example = _Example(model, example_inputs, input_names, dynamic_axes)
-    lengths = {symbol: list(each) for symbol, each in (check_lengths or {}).items()}
+    lengths = {
+        symbol: list(each) if isinstance(each, Iterable) else [each]
+        for symbol, each in (check_lengths or {}).items()
+    }
     if not all(type(length) is int and length > 0 for each in lengths.values() for length in each):
         raise ArgumentError(f"check_lengths holds positive integers, not {check_lengths!r}")
     registry.runtime("ort")  # if it is missing, say so before the export takes its time

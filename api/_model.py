@@ -57,7 +57,8 @@ class Model:
         options: object = None,
         trusted: bool = False,
     ) -> None:
-        if registry.program_owner(source) and trusted is not True:
+        is_program = registry.program_owner(source) is not None
+        if is_program and trusted is not True:
             raise ModelError(
                 f"{str(source)!r} was not opened, as loading such a program can run code from it. "
                 "If you trust its author, pass trusted=True (--trusted on the command line)."
@@ -70,8 +71,9 @@ class Model:
         try:
             self._attach(chosen.load(source, self._device, options))
         except ModelError as error:
-            if isinstance(source, str | os.PathLike) and (cause := mistaken_identity(os.fsdecode(source))):
-                raise ModelError(f"cannot load the model {os.fsdecode(source)!r}: {cause}") from error
+            path = os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
+            if cause := mistaken_identity(path, os.path.splitext(path)[1].lower() if is_program else ".onnx"):
+                raise ModelError(f"cannot load the model {path!r}: {cause}") from error
             raise
 
     def _on(self, runner: Runner) -> Model:

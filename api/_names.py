@@ -24,7 +24,7 @@ def flatten(tree: object, root: str = "") -> dict[str, Any]:
 
     def visit(value: Any, name: str | None, depth: int) -> None:
         nonlocal visited
-        visited += 1
+        visited += 1 + len(name or "") // 1000  # shared keys make long names for nothing, too
         if depth > containers.MAX_DEPTH:
             raise ArgumentError(
                 f"the containers are nested more than {containers.MAX_DEPTH} deep, or contain themselves"

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import torch
 
 from tensorway.core.containers import tensors_in
-from tensorway.core.errors import FileError
+from tensorway.core.errors import FileError, gist
 
 
 def _mappable_records(path: str) -> Counter[int] | None:
@@ -20,8 +20,6 @@ def _mappable_records(path: str) -> Counter[int] | None:
             return None
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
-    if any(member.filename.endswith("/constants.pkl") for member in members):
-        raise FileError("it is a TorchScript program, which holds code, and not a checkpoint of weights")
     # PyTorch 2.13 would map a compressed member's bytes as if they were the values.
     if any(member.compress_type != zipfile.ZIP_STORED for member in members):
         return None
@@ -51,7 +49,10 @@ class TorchCheckpoints:
                     "are loaded: save a state_dict."
                 ) from None
             cause = re.search(r"WeightsUnpickler error:\s*(.+)", str(error))
-            raise pickle.UnpicklingError(cause[1] if cause else str(error)) from None
+            raise FileError(
+                "it is truncated or damaged, or was saved with a pickle_protocol that PyTorch cannot load "
+                f"safely ({cause[1] if cause else gist(error)})"
+            ) from None
         if records is not None:
             _check_sizes(tree, records)
         return tree

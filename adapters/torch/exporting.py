@@ -72,6 +72,8 @@ def export(
     if opset is not None and (written := program.model.opset_imports[""]) != opset:
         raise ExportError(f"PyTorch cannot convert the model to opset {opset}. It can write opset {written}.")
     _name_axes(program.model.graph, inputs)
+    # PyTorch 2.13 lets an input or output take a name, such as "sum", that a value inside already has.
+    registry.require("onnx_ir.passes.common", "exporting to ONNX", "export").NameFixPass()(program.model)
     program.save(path)
 
 
@@ -95,8 +97,9 @@ def _name_axes(graph: Any, inputs: Mapping[str, tuple[Any, Axes]]) -> None:
     names: dict[str, str] = {}
     for value in graph.inputs:
         for axis, name in inputs[value.name][1].items() if value.name in inputs else ():
-            if not isinstance(value.shape[axis], int):
-                names.setdefault(str(value.shape[axis]), name)
+            length = value.shape[axis]
+            if not isinstance(length, int) and (first := names.setdefault(str(length), name)) != name:
+                raise ExportError(f"the model needs {first!r} and {name!r} to be equal. Give them one name.")
     for value in (*graph.inputs, *(each for node in graph.all_nodes() for each in node.outputs)):
         if value.shape is not None:
             value.shape = shape = value.shape.copy()  # values may share one

@@ -46,6 +46,8 @@ def compare(
     check_dtype: False lets two dtypes differ. The coarser one's tolerance applies either way.
     """
     tolerance = Tolerance(rtol, atol, check_dtype)
+    if outputs is not None and not isinstance(outputs, Iterable):
+        raise ArgumentError(f"outputs is a list of names, not a {type_name(outputs)}")
     wanted = None if outputs is None else [outputs] if isinstance(outputs, str) else list(outputs)
     if holds_tensors(reference) != holds_tensors(candidate):
         raise ArgumentError(

@@ -12,7 +12,7 @@ import numpy as np
 from tensorway.core import containers, dtypes, handoff, pickling, registry
 from tensorway.core.device import CPU
 from tensorway.core.dtypes import DType
-from tensorway.core.errors import ArgumentError, TensorwayError, located
+from tensorway.core.errors import ArgumentError, TensorwayError, UnsupportedError, located
 from tensorway.core.reasons import Reason
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -95,11 +95,13 @@ class Layer(Difference):
 
 def as_array(name: str, value: object) -> Array:
     """A tensor as an array on the host, and strings or Python values as NumPy holds them."""
-    is_text = isinstance(value, np.ndarray) and value.dtype.kind in "OUSMm"
-    if is_text or not containers.is_tensor(value):
+    is_other = isinstance(value, np.ndarray) and dtype_of(value) is None
+    if is_other or not containers.is_tensor(value):
         return np.asarray(value)
     try:
         source, numpy = handoff.borrow(value), registry.backend("numpy")
+        if source.view._meaning and source.view._meaning.quant:  # its integers alone are not its values
+            return handoff.hand_off(source, numpy, dtype=dtypes.float32, device=CPU)  # type: ignore[no-any-return]
         if not source.view.device.on_host:
             return handoff.hand_off(source, numpy, device=CPU)  # type: ignore[no-any-return]
         return handoff.hand_off(source, numpy, copy=_READ if numpy.obstacles(source.view) else None)  # type: ignore[no-any-return]
@@ -108,11 +110,15 @@ def as_array(name: str, value: object) -> Array:
 
 
 def dtype_of(array: Array) -> DType | None:
-    return None if array.dtype.kind in "OUSMm" else dtypes.dtype(array.dtype)
+    """None for strings, dates, records and objects, which are equal or not."""
+    try:
+        return dtypes.dtype(array.dtype)
+    except UnsupportedError:
+        return None
 
 
 def _dtype_name(array: Array) -> str:
-    return "string" if array.dtype.kind in "OU" else str(dtype_of(array) or array.dtype.name)
+    return "string" if array.dtype.kind in "OU" else str(dtype_of(array) or array.dtype)
 
 
 def absent(name: str, reference: Array | None, candidate: Array | None) -> Difference:

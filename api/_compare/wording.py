@@ -72,7 +72,7 @@ def ranking_row(layer: Layer) -> list[str]:
 def verdict(report: Report) -> str:
     def count(rows: Sequence[Difference], noun: str) -> str:
         part = len(rows) if report.ok else sum(not each.ok for each in rows)
-        return f"{part} of {counted(len(rows), noun)}"
+        return f"{part:,} of {counted(len(rows), noun)}"
 
     counts = count(list(report.outputs.values()), "output")
     if report.layers:

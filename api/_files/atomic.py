@@ -23,8 +23,9 @@ def staged(path: Path, *, alone: bool = True) -> Iterator[Path]:
     try:
         check_writable(target)
         # On the same file system, so that a rename is all that is left to do.
-        with tempfile.TemporaryDirectory(prefix=".tensorway-", dir=target.parent) as folder:
-            new, old = Path(folder, "new"), Path(folder, "old")
+        folder = tempfile.mkdtemp(prefix=".tensorway-", dir=target.parent)
+        new, old = Path(folder, "new"), Path(folder, "old")
+        try:
             new.mkdir()
             old.mkdir()
             yield new / target.name
@@ -33,6 +34,10 @@ def staged(path: Path, *, alone: bool = True) -> Iterator[Path]:
             for file in files:
                 _prepare(file, target.with_name(file.name))
             _move(files, target.parent, old)
+        finally:
+            # If even putting the old files back failed, this folder has the only copies.
+            if not (os.path.exists(new / target.name) and os.listdir(old)):
+                shutil.rmtree(folder, ignore_errors=True)
     except TensorwayError:
         raise
     except Exception as error:

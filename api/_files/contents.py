@@ -64,11 +64,11 @@ class Entry:
             and all(type(x) is str for x in value.flat)
         ):
             value = value.astype(str)
-        is_plain = type(value) is np.ndarray and not value.dtype.hasobject
+        is_plain = type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject
         if is_plain and not isinstance(kind := element_type(name, value.dtype), DType):
             return cls(value.shape, kind, lambda: value)
         try:
-            view = handoff.borrow(value).view
+            view = _storage(value).view
         except TensorwayError as error:
             raise located(error, f"tensor {name!r}") from error.__cause__
         return cls(view.shape, view.dtype, lambda: value)
@@ -86,12 +86,12 @@ class Entry:
         """Whether `dense` needs no memory of its own."""
         if not self.at_hand or self.layout:
             return False
-        view = handoff.borrow(self.read()).view
+        view = _storage(self.read()).view
         return view.dtype is self.dtype and _is_flat(view)
 
     def dense(self) -> Tensor:
         """The whole tensor, on the host and in row-major order."""
-        return self._dense(handoff.borrow(self.read()))
+        return self._dense(_storage(self.read()))
 
     def _dense(self, source: handoff.Borrowed) -> Tensor:
         on_host = source.view.device.on_host
@@ -110,7 +110,7 @@ class Entry:
     def pieces(self) -> Iterator[memoryview]:
         """The bytes of `dense`, a few megabytes at a time where the source is dense too."""
         assert isinstance(self.dtype, DType)
-        source = handoff.borrow(self.read())
+        source = _storage(self.read())
         view = source.view
         if self.layout or not _is_flat(view) or view.dtype.bits < 8:
             yield bytes_of(self._dense(source))
@@ -120,6 +120,17 @@ class Entry:
             piece = handoff.borrow(flat[start : start + _PIECE])
             yield bytes_of(handoff.hand_off(piece, TENSORS, dtype=self.dtype))
             self.done(piece.view)
+
+
+def _storage(value: object) -> handoff.Borrowed:
+    """The value as a hand-off shows it: a packed or YUV tensor's storage, and a quantized one's integers."""
+    source = handoff.borrow(value)
+    view = source.view
+    if view._meaning is None:
+        return source
+    return handoff.Borrowed(
+        None, None, _native.review(view, _native.storage_shape(view), view.dtype, view.stride)
+    )
 
 
 def _is_flat(view: View) -> bool:
@@ -160,7 +171,9 @@ class Contents:
 def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"a path is a string or a Path, not a {type_name(path)}")
-    return Path(os.fsdecode(path))
+    if "\0" in (text := os.fsdecode(path)):
+        raise ArgumentError(f"a path cannot hold a NUL, as {text!r} does")
+    return Path(text)
 
 
 @contextmanager

@@ -27,6 +27,7 @@ _SIGNATURES: tuple[tuple[bytes, str, tuple[str, ...]], ...] = (
 # the same for a zip archive, by how a member's name ends
 _MEMBERS = (
     ("/archive_format", "a PyTorch program", (".pt2",)),
+    ("/constants.pkl", "a TorchScript program, which could run code, and so is not loaded", ()),
     ("/data.pkl", "a PyTorch checkpoint", _CHECKPOINT),
     (".npy", "a NumPy archive", (".npz",)),
 )
@@ -46,13 +47,18 @@ def _identify(path: str) -> tuple[str, tuple[str, ...]] | None:
     return next(known, ("a zip archive of other files. Unpack it first.", ()))
 
 
-def mistaken_identity(path: str) -> str | None:
-    """What the file is, if that is plainly not what its extension says."""
+def mistaken_identity(path: str, model: str | None = None) -> str | None:
+    """What the file is, if that is plainly not what its extension says.
+
+    model: the extension of the kind of model that it was opened as, whatever its name.
+    """
     try:
         found = _identify(path) if os.path.isfile(path) else None
     except OSError:
         return None
-    if found is None or path.lower().endswith(found[1]):
+    if found is None or model in found[1]:
         return None
     what, extensions = found
+    if path.lower().endswith(extensions):
+        return None if model is None else f"it is {what}, which holds tensors and not a model"
     return f"it is {what}, whose extension should be {extensions[0]}" if extensions else f"it is {what}"

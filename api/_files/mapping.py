@@ -4,23 +4,16 @@ from __future__ import annotations
 
 import errno
 import mmap
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tensorway._files.contents import Array, Entry
-from tensorway.core import _native, sources
+from tensorway.core import _native
 from tensorway.core._native import View
-from tensorway.core.dtypes import DType
 from tensorway.core.errors import FileError
 from tensorway.core.info import TensorInfo
-from tensorway.core.tensor import TENSORS, Tensor
-
-
-def tensor_on(data: Array, shape: Sequence[int], dtype: DType, stride: Sequence[int] | None = None) -> Tensor:
-    """A tensor on an array of bytes."""
-    return TENSORS.adopt(_native.review(sources.from_array(data), shape, dtype, stride))
+from tensorway.core.tensor import Tensor
 
 
 class MappedFile:
@@ -50,7 +43,7 @@ class MappedFile:
 
     def entry(self, name: str, offset: int, info: TensorInfo) -> Entry:
         data = self.part(name, offset, info.nbytes)
-        return Entry(info.shape, info.dtype, lambda: tensor_on(data, info.shape, info.dtype), done=self.evict)
+        return Entry(info.shape, info.dtype, lambda: Tensor.from_buffer(info, data), done=self.evict)
 
     def evict(self, view: View) -> None:
         """Gives back the pages under a view, so that a pass over the file holds little of it at a time.

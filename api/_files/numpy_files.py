@@ -44,6 +44,8 @@ def read_npy(path: Path) -> Contents:
     with open(path, "rb") as file:
         shape, fortran, dtype = _header(name, file, mapped.bytes.size)
         data = mapped.bytes[file.tell() :]
+    if dtype.names:  # only NumPy's whole reader decodes every field's name
+        return Contents({name: Entry.of(name, np.load(path, mmap_mode="c"))}, anonymous=True)
     array: Array = np.ndarray(shape, dtype, data.data, order="F" if fortran else "C")
     entry = Entry(shape, element_type(name, dtype), lambda: array, done=mapped.evict)
     return Contents({name: entry}, anonymous=True)

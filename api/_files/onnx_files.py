@@ -8,15 +8,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tensorway._files.contents import Contents, Entry, bytes_of
-from tensorway._files.mapping import MappedFile, tensor_on
+from tensorway._files.mapping import MappedFile
 from tensorway.core import dtypes, registry
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import FileError, UnsupportedError
 from tensorway.core.info import TensorInfo
 from tensorway.core.runtime import ValueInfo
+from tensorway.core.tensor import Tensor
 
 _MOST_BYTES = 2**31 - 1
 """Protocol Buffers' limit on one message."""
@@ -113,7 +112,7 @@ def _entry(name: str, proto: Any, path: Path, files: dict[str, MappedFile]) -> E
             info.shape,
             info.dtype,
             # A bytearray, as writable memory is what every framework can share.
-            lambda: tensor_on(np.frombuffer(bytearray(proto.raw_data), np.uint8), info.shape, info.dtype),
+            lambda: Tensor.from_buffer(info, bytearray(proto.raw_data)),
             at_hand=False,
         )
     count = info.nbytes if info.dtype.bits < 8 else info.size * (2 if info.dtype in dtypes.COMPLEX else 1)

@@ -70,6 +70,21 @@ def test_shards_are_replaced_all_or_none(failing_rename, monkeypatch):
     assert snapshot() == before
 
 
+def test_old_shards_that_cannot_be_put_back_are_kept(monkeypatch):
+    path, rename = "m.safetensors.index.json", os.replace
+    tw.save(path, {"a": np.zeros(4)})
+
+    def only_once(source, target):
+        monkeypatch.setattr(os, "replace", lambda *_: os.close(-1))
+        rename(source, target)
+
+    monkeypatch.setattr(os, "replace", only_once)
+    with pytest.raises(tw.FileError):
+        tw.save(path, {"a": np.ones(4)})
+    (kept,) = Path().glob(".tensorway-*/old/*")
+    assert tw.load(kept)["a"].tolist() == [0] * 4
+
+
 def test_permissions_and_links_are_those_of_a_plain_write():
     Path("plain").touch()
     tw.save("x.safetensors", {"x": np.zeros(1)})

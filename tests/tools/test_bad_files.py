@@ -50,6 +50,7 @@ def test_a_file_cut_anywhere_is_refused(path):
 
 
 @pytest.mark.parametrize("path", NAMES)
+@pytest.mark.filterwarnings("ignore")
 def test_a_file_with_a_byte_changed_loads_or_is_refused(path):
     whole, refused = write_good(path), 0
     for at in range(0, 128):
@@ -123,11 +124,13 @@ class MakesAFolder:
         return os.mkdir, ("ran",)
 
 
+@pytest.mark.filterwarnings("ignore")
 def test_no_pickle_runs(monkeypatch):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     torch.save({"x": MakesAFolder()}, "x.pt")
     torch.save({"x": MakesAFolder()}, "old.pth", _use_new_zipfile_serialization=False)
     torch.save(torch.nn.ReLU(), "module.pt")
+    torch.jit.script(torch.nn.ReLU()).save("script.pt")
     Path("plain.pt").write_bytes(pickle.dumps(MakesAFolder()))
     np.save("x.npy", np.array([MakesAFolder()]))
     np.savez("x.npz", x=np.array([MakesAFolder()]))
@@ -183,6 +186,15 @@ def test_external_data_must_be_whole_and_in_the_models_folder(location, words):
     weight.external_data.add(key="location", value=location)
     Path("model/m.onnx").write_bytes(models.model([], [], [], [weight]).SerializeToString())
     assert_refused("model/m.onnx", words)
+
+
+def test_a_model_error_blames_the_files_kind_only_when_that_is_the_cause():
+    write_good("x.safetensors")
+    with pytest.raises(tw.ModelError, match="holds tensors and not a model"):
+        tw.Model("x.safetensors")
+    Path("model.bin").write_bytes(models.unary("NoSuchOperator").SerializeToString())
+    with pytest.raises(tw.ModelError, match="NoSuchOperator"):
+        tw.Model("model.bin")
 
 
 def test_a_missing_file_is_a_file_not_found_error():

@@ -88,6 +88,11 @@ def test_dtypes_may_differ_on_request_and_the_coarser_sets_the_tolerance():
     assert not tw.compare(values, values.bfloat16().float()).ok
 
 
+def test_a_quantized_tensor_is_compared_by_what_it_stands_for():
+    info = tw.TensorInfo.create_nd([2], "int8", quant=tw.Quant(0.5))
+    assert tw.compare(np.float32([1, 3]), tw.Tensor.from_buffer(info, bytes([2, 6]))).ok
+
+
 def test_dicts_are_paired_by_name_alone():
     report = tw.compare({"a": np.ones(1), "n": {"b": np.ones(1)}}, {"n": {"b": np.ones(1)}, "c": np.ones(1)})
     assert {n: each.problems for n, each in report.outputs.items()} == {

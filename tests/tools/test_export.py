@@ -75,6 +75,25 @@ def test_an_input_may_be_returned_written_to_or_left_unused():
     assert tw.compare(module, "m.onnx", inputs).ok
 
 
+def test_an_output_may_have_the_name_of_a_value_inside():
+    assert tw.export_onnx(Function(lambda x: {"relu": x.relu().tanh()}), torch.ones(2), "m.onnx").ok
+    assert list(signature("m.onnx")) == ["input_0", "relu"]
+
+
+def test_two_names_for_axes_that_must_match_are_refused():
+    axes = {"input_0": {0: "n"}, "input_1": {0: "m"}}
+    with pytest.raises(tw.ModelError, match="'n' and 'm' to be equal"):
+        tw.export_onnx(Function(torch.add), (torch.ones(2), torch.ones(2)), "m.onnx", dynamic_axes=axes)
+
+
+def test_a_large_models_data_file_arrives_with_it(monkeypatch):
+    monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 0)
+    module = nn.Sequential(nn.Linear(64, 64))
+    tw.export_onnx(module, torch.ones(1, 64), "m.onnx")
+    assert sorted(os.listdir()) == ["m.onnx", "m.onnx.data"]
+    assert [each.ok for each in tw.compare(module, "m.onnx", layers=True).layers] == [True]
+
+
 BRANCHES = Function(lambda x: x * 2 if x.shape[0] < 6 else x * 3)
 
 

@@ -226,6 +226,25 @@ def test_a_raw_dump_is_read_as_its_info_says():
         tw.load("dump.raw")
 
 
+@pytest.mark.parametrize("path", READERS)
+def test_a_packed_tensor_is_saved_with_its_padding(path):
+    info = tw.TensorInfo.create_packed((1, 2, 3, 4), "float32", "NC1HWC0", layout="NCHW", c0=4)
+    storage = np.pad(GRID.transpose(1, 2, 0), [(0, 0), (0, 0), (0, 2)])[None, None]
+    storage.tofile("x.raw")
+    loaded = tw.load("x.raw", info=info)
+    assert loaded["x"].info == info
+    tw.save(path, loaded)
+    assert_same(READERS[path](path), storage)
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_records_keep_their_field_names():
+    records = np.array([(1, 2.5)], [("名", "i4"), ("b", "f4")])
+    np.save("x.npy", records)
+    assert_same(np.asarray(tw.load("x.npy")["x"]), records)
+    assert tw.compare("x.npy", records).ok
+
+
 def test_text_beside_tensors_passes_through_the_formats_that_hold_it():
     np.savez("x.npz", labels=["cat", "dög"], x=GRID)
     loaded = tw.load("x.npz", "torch")
