@@ -25,7 +25,7 @@ _CASES = ("float32", "bfloat16", "transposed", "reversed", "read-only")
 @click.command()
 @options.as_json
 def doctor(as_json: bool) -> None:
-    """Show the frameworks and devices found, and try each hand-off between them."""
+    """Show the frameworks and devices, and try each hand-off."""
     with progress("Trying each framework"):
         frameworks = [_framework(adapter) for adapter in registry.ADAPTERS]
         working = [each["name"] for each in frameworks if each["version"] and not each["error"]]

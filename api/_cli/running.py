@@ -47,7 +47,7 @@ def run(
     trusted: bool,
     as_json: bool,
 ) -> None:
-    """Run a model on the tensors in INPUTS, or else on seeded random ones."""
+    """Run a model on INPUTS, or else on seeded random inputs."""
     if out is not None:
         formats.for_writing(out)
         check_writable(out)

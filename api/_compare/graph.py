@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -60,7 +59,11 @@ class Graph:
     def __init__(self, model: Model, source: str | bytes, modules: Collection[str] = ()) -> None:
         self._model = model
         self._proto = onnx_files.read_model(source if isinstance(source, bytes) else Path(source))
-        self._folder = None if isinstance(source, bytes) else os.path.dirname(os.path.abspath(source))
+        self._folder = (
+            None
+            if isinstance(source, bytes)
+            else onnx_files.anchor_external_data(self._proto.graph, Path(source))
+        )
         self.outputs = [each.name for each in self._proto.graph.output]
         self.nodes = []
         for node in self._proto.graph.node:
@@ -112,8 +115,7 @@ class Graph:
         graph.output.extend(
             onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names) if name not in present
         )
-        folder = self._folder if onnx_files.has_external_data(graph) else None
-        model = self._model._on(self._model._runner.with_graph(self._proto.SerializeToString(), folder))
+        model = self._model._on(self._model._runner.with_graph(self._proto.SerializeToString(), self._folder))
         results = calls.call(model, inputs)
         return {
             each.name: as_array(each.name, results[each.name])

@@ -49,13 +49,6 @@ def subgraphs(node: Any) -> Iterator[Any]:
                 yield from subgraphs(inner)
 
 
-def has_external_data(main: Any) -> bool:
-    graphs = [main, *(graph for node in main.node for graph in subgraphs(node))]
-    weights = (each for graph in graphs for each in graph.initializer)
-    constants = (each.t for graph in graphs for node in graph.node for each in node.attribute)
-    return any(map(library().external_data_helper.uses_external_data, chain(weights, constants)))
-
-
 def describe(value: Any) -> ValueInfo:
     """A graph's input or output."""
     kind = value.type.WhichOneof("value")
@@ -81,6 +74,23 @@ def _data_file(model: Path, location: str) -> Path:
     if not file.is_file():
         raise FileError(f"its external data {location!r} is missing. Keep that file beside the model.")
     return file
+
+
+def anchor_external_data(main: Any, path: Path) -> str | None:
+    """Points a graph at its data's real files, for use away from its path, and gives their folder."""
+    graphs = [main, *(graph for node in main.node for graph in subgraphs(node))]
+    weights = (each for graph in graphs for each in graph.initializer)
+    constants = (each.t for graph in graphs for node in graph.node for each in node.attribute)
+    places = [
+        item for each in chain(weights, constants) for item in each.external_data if item.key == "location"
+    ]
+    files = {name: _data_file(path, name).resolve() for name in {each.value for each in places}}
+    if not files:
+        return None
+    folder = os.path.commonpath([file.parent for file in files.values()])
+    for place in places:
+        place.value = files[place.value].relative_to(folder).as_posix()
+    return folder
 
 
 def _entry(name: str, proto: Any, path: Path, files: dict[str, MappedFile]) -> Entry:

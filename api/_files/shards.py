@@ -20,7 +20,10 @@ _SHARD_BYTES = 5_000_000_000
 def read(path: Path, read_shard: Callable[[Path], Contents]) -> Contents:
     if path.stat().st_size > MAX_INDEX_BYTES:
         raise FileError(f"an index may have {MAX_INDEX_BYTES:,} bytes at most")
-    index = json.loads(path.read_bytes())
+    try:
+        index = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise FileError(f"it is not valid JSON ({error})") from error
     places = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(places, dict) or not all(isinstance(each, str) for each in places.values()):
         raise FileError("it has no 'weight_map' from tensor names to files, so it is no index of shards")
@@ -34,7 +37,7 @@ def read(path: Path, read_shard: Callable[[Path], Contents]) -> Contents:
             raise FileError(
                 f"{file!r} holds {some(strays)}, which the index lacks: they are of different saves"
             )
-    for name, file in places.items():
+    for name, file in sorted(places.items()):
         if name not in shards[file].entries:
             raise FileError(f"it puts {name!r} in {file!r}, which has no such tensor")
         contents.entries[name] = replace(shards[file].entries[name], shard=file)

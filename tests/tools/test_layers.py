@@ -115,8 +115,12 @@ def chain(*steps):
 def test_two_onnx_models_part_at_a_value_and_the_ranking_finds_the_worst(opened):
     a = chain(("Mul", "a", 2), ("Mul", "b", 1), ("Mul", "c", 3), ("Mul", "d", 1), ("Mul", "y", 1))
     b = chain(("Mul", "a", 2), ("Mul", "b", 1.01), ("Mul", "other", 3), ("Mul", "d", 1.2), ("Mul", "y", 1))
-    os.mkdir("deep")
-    onnx.save(b, "deep/b.onnx", save_as_external_data=True)
+    for folder in ("blobs", "deep"):  # as in a model hub's cache
+        os.mkdir(folder)
+    onnx.save(b, "deep/b.onnx", save_as_external_data=True, location="b.data")
+    for number, name in enumerate(os.listdir("deep")):
+        os.rename(f"deep/{name}", f"blobs/{number}")
+        os.symlink(f"../blobs/{number}", f"deep/{name}")
     report = tw.compare(a, opened("deep/b.onnx"), layers=True)
     assert report.first_divergence.name == "b"
     assert [(each.name, round(each.growth, 3)) for each in report.ranking[:2]] == [("d", 0.202), ("b", 0.01)]
