@@ -1,0 +1,175 @@
+"""The Open Inference Protocol's datatypes, and a tensor's elements as JSON and as binary data."""
+
+from __future__ import annotations
+
+import struct
+from itertools import chain
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tensorway.core import _native, copies, dtypes, handoff, registry, sources
+from tensorway.core._native import Trait, View
+from tensorway.core.dtypes import DType
+from tensorway.core.errors import UnsupportedError, type_name
+from tensorway.core.reasons import reasons_for
+from tensorway.core.shapes import Shape
+from tensorway.core.tensor import TENSORS, Tensor
+from tensorway.serving._errors import ProtocolError
+from tensorway.serving._json import Constant, shown
+
+Array = np.ndarray[Any, Any]
+
+DATATYPES: dict[str, DType | None] = {
+    "BOOL": dtypes.bool,
+    **{each.name.upper(): each for each in dtypes.ALL if each in dtypes.INTEGERS and each.bits >= 8},
+    "FP16": dtypes.float16,
+    "FP32": dtypes.float32,
+    "FP64": dtypes.float64,
+    "BF16": dtypes.bfloat16,
+    "BYTES": None,
+}
+_NAMES = {dtype: name for name, dtype in DATATYPES.items()}
+_LENGTH = struct.Struct("<I")
+
+
+def datatype(dtype: DType | None) -> str:
+    if dtype not in _NAMES:
+        raise UnsupportedError(f"the protocol has no {dtype}. Cast to one of: {', '.join(DATATYPES)}.")
+    return _NAMES[dtype]
+
+
+def _objects(items: list[bytes], shape: Shape) -> Array:
+    return np.fromiter(items, object, len(items)).reshape(shape)
+
+
+def from_binary(raw: View, offset: int, size: int, dtype: DType | None, shape: Shape) -> Tensor | Array:
+    """`size` is known to fit the shape, and to lie within the bytes."""
+    data = _native.to_ndarray(raw)[offset : offset + size]
+    if dtype is None:
+        return _objects(_strings(data.data, prod(shape)), shape)
+    if dtype is dtypes.bool and data.max(initial=0) > 1:  # frameworks compute wrongly with any other byte
+        raise ProtocolError(f"a BOOL is the byte 0 or 1, not {data.max()}")
+    view = _native.review(raw, shape, dtype, offset=offset) if size else _native.allocate(shape, dtype)
+    return TENSORS.adopt(view)
+
+
+def _strings(data: memoryview, count: int) -> list[bytes]:
+    items, stop = [], 0
+    for index in range(count):
+        start = stop + _LENGTH.size
+        if start > len(data) or (stop := start + _LENGTH.unpack_from(data, stop)[0]) > len(data):
+            raise ProtocolError(f"BYTES element {index} runs past the tensor's {len(data)} bytes")
+        items.append(data[start:stop].tobytes())
+    if stop != len(data):
+        raise ProtocolError(f"{len(data) - stop} bytes follow the last of the {count} BYTES elements")
+    return items
+
+
+def _flat(data: list[Any], shape: Shape) -> list[Any]:
+    if len(shape) < 2 or not data or type(data[0]) is not list:
+        if len(data) != prod(shape):
+            raise ProtocolError(
+                f'the shape {list(shape)} has {prod(shape)} elements, but "data" has {len(data)}'
+            )
+        return data
+    level: list[Any] = [data]
+    for axis, length in enumerate(shape):
+        if not all(type(row) is list and len(row) == length for row in level):
+            raise ProtocolError(f'"data" is nested, but on axis {axis} not as the shape {list(shape)}')
+        level = list(chain.from_iterable(level))
+    return level
+
+
+def from_json(data: list[Any], dtype: DType | None, shape: Shape) -> Tensor | Array:
+    """No element changes on the way, but for a number's rounding to a float dtype."""
+    items, name = _flat(data, shape), _NAMES[dtype]
+    if dtype is None or dtype is dtypes.bool:
+        allowed: set[type] = {str} if dtype is None else {bool}
+    else:
+        allowed = {int, float, Constant}
+    kinds = set(map(type, items))
+    if not kinds <= allowed:
+        raise ProtocolError(
+            f"{shown(next(x for x in items if type(x) not in allowed))} is not a {name} element"
+        )
+    if dtype is None:
+        try:
+            return _objects([item.encode() for item in items], shape)
+        except UnicodeEncodeError as error:
+            raise ProtocolError(f"a BYTES element is not text: {error}") from None
+    try:
+        array = _floats(items, dtype) if dtype in dtypes.FLOATS else _integers(items, kinds, dtype)
+    except OverflowError:
+        raise ProtocolError(f'"data" has a number that does not fit {name}') from None
+    return TENSORS.adopt(sources.from_array(array.reshape(shape)))
+
+
+def _integers(items: list[Any], kinds: set[type], dtype: DType) -> Array:
+    if not kinds <= {int, bool}:
+        # From 2**53 on, the parser may have rounded it.
+        if not all(type(item) is int or (item.is_integer() and abs(item) < 2**53) for item in items):
+            raise OverflowError
+        items = list(map(int, items))
+    return np.array(items, dtype.numpy)
+
+
+def _floats(items: list[Any], dtype: DType) -> Array:
+    array: Array = handoff.hand_off(np.array(items, np.float64), registry.backend("numpy"), dtype=dtype)
+    if any(type(items[at]) is not Constant for at in np.flatnonzero(np.isinf(array))):
+        raise OverflowError
+    return array
+
+
+def _is_text(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "OSUT"
+    for _ in range(64):
+        if isinstance(value, list | tuple) and value:
+            value = value[0]
+    return isinstance(value, str | bytes)
+
+
+def prepare(value: object) -> Tensor | Array:
+    """A tensor that the protocol can carry, or an array of bytes objects."""
+    if _is_text(value):
+        array = np.array(value, object)
+        items = array.ravel().tolist()
+        for item in items:
+            if not isinstance(item, str | bytes):
+                raise UnsupportedError(f"a BYTES element is a str or bytes, not a {type_name(item)}")
+        try:
+            return _objects([item.encode() if isinstance(item, str) else item for item in items], array.shape)
+        except UnicodeEncodeError as error:
+            raise UnsupportedError(f"a string has no UTF-8 form: {error}") from None
+    tensor = handoff.hand_off(value, TENSORS)
+    datatype(tensor.dtype)
+    if tensor._meaning and (tensor._meaning.form or tensor._meaning.quant):
+        raise UnsupportedError(
+            "the protocol cannot say that a tensor is packed or quantized. Send to_format('ND') or "
+            "astype('float32') for its values, or numpy() for its stored elements."
+        )
+    return tensor.to_host()
+
+
+def to_binary(value: Tensor | Array) -> memoryview:
+    if isinstance(value, np.ndarray):
+        if max(map(len, value.flat), default=0) >= 2**32:
+            raise UnsupportedError("a BYTES element is shorter than 4 GiB")
+        return memoryview(b"".join(part for item in value.flat for part in (_LENGTH.pack(len(item)), item)))
+    if gaps := reasons_for(value, Trait.NOT_DENSE):
+        copies.check("the message", gaps, value.nbytes)
+        value = handoff.hand_off(value, TENSORS, copy=gaps[0])
+    return _native.to_ndarray(_native.review(value, [value.nbytes], dtypes.uint8)).data.toreadonly()
+
+
+def to_json(value: Tensor | Array) -> list[Any]:
+    if isinstance(value, Tensor):
+        return handoff.as_numbers(View(value)).ravel().tolist()  # type: ignore[no-any-return]
+    try:
+        return [item.decode() for item in value.flat]
+    except UnicodeDecodeError as error:
+        raise UnsupportedError(
+            f"JSON cannot hold BYTES that are not UTF-8 ({error}). Use binary data."
+        ) from None

@@ -1,0 +1,101 @@
+"""Runs a Model in Ray actors. Tensors cross Ray's object store, and are read there with no copy.
+
+python examples/ray_inference.py                  # a cluster on loopback, for this run alone
+python examples/ray_inference.py --address auto   # a cluster that is already running
+"""
+
+import argparse
+import os
+import site
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+import tensorway as tw
+
+WEIGHTS = np.random.default_rng(0).standard_normal((1024, 256), np.float32)
+
+
+def build_model():
+    """As bytes, which reach actors on machines that lack the file."""
+    graph = helper.make_graph(
+        [helper.make_node("MatMul", ["x", "weights"], ["y"])],
+        "projection",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["batch", 1024])],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["batch", 256])],
+        [numpy_helper.from_array(WEIGHTS, "weights")],
+    )
+    return helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10
+    ).SerializeToString()
+
+
+def start_local_cluster(home):
+    """Starts Ray so that it listens on loopback and contacts nothing else. Call it before importing ray."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too: no probe for the node's address
+    # Even with statistics off, Ray 2.61 asks the clouds' metadata services where it runs, unless this
+    # file is in the home folder.
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ["PYTHONUSERBASE"] = site.getuserbase()
+    os.environ["HOME"] = home
+    import ray
+
+    ray.init(
+        address="local",
+        num_cpus=2,
+        num_gpus=0,
+        resources={"TPU": 0},  # a TPU would be looked up in a metadata service too
+        object_store_memory=256 * 2**20,
+        include_dashboard=False,
+    )
+
+
+class Predictor:
+    def __init__(self, source):
+        self.model = tw.Model(source)
+
+    def predict(self, x):
+        # x is a read-only Tensor on the object store's memory, and ONNX Runtime reads it there.
+        with tw.no_copies():
+            return self.model(x).y
+
+
+def run(actors, batches):
+    import ray
+
+    source = ray.put(build_model())
+    predictors = [ray.remote(Predictor).remote(source) for _ in range(actors)]
+    inputs = [np.random.default_rng(seed).standard_normal((512, 1024), np.float32) for seed in range(batches)]
+    # A Tensor, unlike a torch.Tensor or an OrtValue, goes into the store as one raw buffer.
+    stored = [ray.put(tw.as_tensor(x)) for x in inputs]
+    answers = [predictors[index % actors].predict.remote(x) for index, x in enumerate(stored)]
+
+    for x, answer in zip(inputs, answers, strict=True):
+        y = ray.get(answer)
+        np.testing.assert_allclose(y.numpy(copy=False), x @ WEIGHTS, rtol=1e-3, atol=1e-3)
+        shared = y.readonly and ray.get(answer).address == y.address
+        print(f"{y.shape}: right, and {'read in place' if shared else 'copied'}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Run a small model in Ray actors.")
+    parser.add_argument("--address", help="a running cluster's; by default a local one is started")
+    address = parser.parse_args().address
+    with tempfile.TemporaryDirectory() as home:
+        if address is None:
+            start_local_cluster(home)
+        import ray
+
+        try:
+            if address is not None:
+                ray.init(address)
+            run(actors=2, batches=6)
+        finally:
+            ray.shutdown()
+
+
+if __name__ == "__main__":
+    main()
