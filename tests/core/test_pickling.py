@@ -44,6 +44,57 @@ def test_what_format_1_stored_still_opens():
     assert (stored["value"].name, stored["value"].dtype, stored["value"].shape) == ("x", tw.int64, ("n", 3))
 
 
+WHOLE_INFOS = {
+    "quantized": tw.TensorInfo.create_nd(
+        (2, 3), "int8", layout="NC", quant=tw.Quant([0.5, 2], [1, 0], axis=0)
+    ),
+    "reversed": tw.TensorInfo.create_nd((2, 3), "float32", (-32, 4)),
+    "image": tw.TensorInfo.create_image(1, 2, 2, "RGB8", row_alignment=16),
+    "frames": tw.TensorInfo.create_yuv(1, 4, 2, "NV12", pitch=8),
+    "packed": tw.TensorInfo.create_packed(
+        (3, 2), "float16", "NC1HWC0", layout="CW", c0=4, expand_dims="1010"
+    ),
+}
+
+
+def counting(info):
+    """A tensor whose stored elements count from 0, or for a packed one, whose values do."""
+    tensor = tw.Tensor(info)
+    tensor.set_data(np.arange(info.size if info.c0 else info.storage_size))
+    return tensor
+
+
+def assert_counts(tensor, info):
+    assert tensor.info == info
+    values = (tensor.to_format("ND") if info.c0 else tensor).numpy()
+    assert values.ravel().tolist() == list(range(values.size))
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize("name", WHOLE_INFOS)
+def test_the_whole_info_survives(name, protocol):
+    assert_counts(pickle.loads(pickle.dumps(counting(WHOLE_INFOS[name]), protocol)), WHOLE_INFOS[name])
+
+
+def test_the_whole_infos_that_format_1_stored_still_open():
+    stored = pickle.loads((Path(__file__).parent / "stored/format-1-infos.pickle").read_bytes())
+    for name, info in WHOLE_INFOS.items():
+        assert_counts(stored[name], info)
+
+
+def test_a_view_keeps_its_own_labels_and_scales():
+    back = pickle.loads(pickle.dumps(counting(WHOLE_INFOS["quantized"])[1:, ::2]))
+    assert (back.layout, back.astype("float32").tolist()) == ("NC", [[6, 10]])
+
+
+@pytest.mark.parametrize("stride", [None, (0, 4)])
+def test_out_of_band_data_is_read_where_it_lies(stride):
+    tensor, buffers = tw.Tensor(tw.TensorInfo.create_nd((1, 3), "int32", stride)), []
+    back = pickle.loads(pickle.dumps(tensor, 5, buffer_callback=buffers.append), buffers=buffers)
+    tensor.set_data([1, 2, 3])
+    assert (back.tolist(), back.info) == ([[1, 2, 3]], tensor.info)
+
+
 def test_a_newer_format_is_refused():
     function, (version, *rest) = tw.zeros(1).info.__reduce__()
     with pytest.raises(tw.UnsupportedError, match="newer tensorway"):
