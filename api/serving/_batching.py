@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from numbers import Number
 from typing import Any, Literal
 
 import numpy as np
@@ -49,6 +50,13 @@ class Placement:
                 window[axis] = slice(full - lengths[at], full) if self.left else slice(lengths[at])
         return windows
 
+    def mask(self) -> _Array:
+        mask = np.ones(sum(self.rows), bool)
+        for lengths, full in zip(zip(*self.lengths, strict=True), self.padded, strict=True):
+            inside = np.arange(full)[:: -1 if self.left else 1] < np.repeat(lengths, self.rows)[:, None]
+            mask = mask[..., None] & inside.reshape(len(mask), *[1] * (mask.ndim - 1), full)
+        return mask
+
 
 @_pickling.record
 @dataclass(frozen=True, slots=True, eq=False)
@@ -89,6 +97,13 @@ def _columns(requests: list[Any]) -> dict[Any, list[Any]]:
 def _arrays(name: object, values: list[Any]) -> list[_Array]:
     """NumPy's views of the values, which have one dtype and rank."""
     numpy, arrays, labels = registry.backend("numpy"), [], set()
+    if numpy.exporter and not any(isinstance(value, _native.View) and value._meaning for value in values):
+        shared: list[Any] = [numpy.exporter.share(value, True) for value in values]
+        if (
+            all(each is not None for each in shared)
+            and len({(each.dtype, each.ndim) for each in shared}) == 1
+        ):
+            return shared
     for index, value in enumerate(values):
         try:
             if meaning := isinstance(value, _native.View) and value._meaning:
@@ -103,9 +118,9 @@ def _arrays(name: object, values: list[Any]) -> list[_Array]:
     # Python numbers have no dtype of their own, so they take that of the tensors beside them.
     untyped = [isinstance(value, sources.PYTHON_VALUES) for value in values]
     typed = [array for array, is_list in zip(arrays, untyped, strict=True) if not is_list]
-    dtype = (
-        typed[0].dtype if typed else np.result_type(*{each.dtype for each in arrays if each.size} or [float])
-    )
+    # Among lists alone the widest kind wins. NumPy's promotion would round int64 beside uint64.
+    widest = max(arrays, key=lambda array: (array.size > 0, "biufc".find(array.dtype.kind)))
+    dtype = (typed[0] if typed else widest).dtype
     for index, array in enumerate(arrays):
         if array.dtype != dtype and untyped[index] and sources.fits(array, dtypes.dtype(dtype)):
             arrays[index] = array = handoff.hand_off(array, numpy, dtype=dtypes.dtype(dtype))
@@ -168,17 +183,17 @@ def _measure(columns: dict[Any, list[_Array]], ragged: list[Any], axes: Shape) -
 
 
 def _filler(value: object, dtype: DType) -> _Array:
-    number = handoff.as_numbers(handoff.borrow(value).view) if np.isscalar(value) else None
+    if type(value) is int and value == 0:
+        return np.zeros((), dtype.numpy)
+    number = handoff.as_numbers(handoff.borrow(value).view) if isinstance(value, Number | np.bool) else None
     if number is None or number.ndim or not sources.fits(number, dtype):
         raise ArgumentError(f"pad_value is a number that fits {dtype}, not {value!r}")
     return number.astype(dtype.numpy)
 
 
-def _pad(
-    batch: _Array, parts: Iterable[Any], windows: list[list[slice]], where: Placement, filler: object
-) -> None:
+def _pad(batch: _Array, parts: list[_Array], where: Placement, filler: _Array) -> None:
     """Writes each element of the batch once."""
-    for part, window, lengths in zip(parts, windows, where.lengths, strict=True):
+    for part, window, lengths in zip(parts, where.windows(), where.lengths, strict=True):
         batch[tuple(window)] = part
         if lengths != where.padded:
             border = window.copy()
@@ -197,8 +212,11 @@ def _new(shape: Shape, dtype: DType, pool: SharedPool | None) -> _Array:
     return _native.to_ndarray(_native.allocate(shape, dtype))
 
 
-def _framework(values: Iterable[object]) -> BaseBackend[Any]:
-    return next(filter(None, map(registry.backend_of, values)), None) or registry.backend("numpy")
+def _framework(values: Iterable[object]) -> str:
+    for value in values:
+        if backend := registry.backend_of(value):
+            return backend.name
+    return "numpy"
 
 
 def collate(
@@ -246,10 +264,12 @@ def collate(
         columns = {name: [array[None] for array in arrays] for name, arrays in columns.items()}
     if ragged is None:
         ragged = [name for name, arrays in columns.items() if arrays[0].ndim > max(axes, default=0)]
+        if not ragged and axes != (1,):  # an axis that was asked for must be there
+            ragged = list(columns)
     ragged = _chosen(ragged, columns, "ragged") if axes else []
     rows, lengths = _measure(columns, ragged, axes := axes if ragged else ())
     padded = tuple(-(-max(each) // step) * step for each in zip(*lengths, strict=True))
-    frameworks = tuple(_framework(values).name for values in zip(*given.values(), strict=True))
+    frameworks = tuple(map(_framework, zip(*given.values(), strict=True)))
     where = Placement(rows, tuple(lengths), padded, axes, side == "left", bool(stack), frameworks)
 
     pads = pad_value if isinstance(pad_value, Mapping) else dict.fromkeys(ragged, pad_value)
@@ -261,23 +281,21 @@ def collate(
         raise ArgumentError("a batch of sub-byte elements cannot be built in a pool. Call pool.put on it.")
     target = registry.backend((TENSORS.name if pool else frameworks[0]) if returns is None else returns)
 
-    inputs, windows = {}, where.windows()
+    inputs = {}
     for name, arrays in columns.items():
         shape = [sum(rows), *arrays[0].shape[1:]]
         for at, full in zip(axes, padded, strict=True) if name in ragged else ():
             shape[at] = full
         batch = _new(tuple(shape), kinds[name], pool)
         if name in ragged:
-            _pad(batch, arrays, windows, where, fillers[name])
+            _pad(batch, arrays, where, fillers[name])
         else:
             np.concatenate(arrays, out=batch)
         copies.record(writes.called("collate"), batch.nbytes)
         inputs[name] = handoff.hand_off(batch, target)
 
     mask = _new((sum(rows), *padded), mask_kind, pool)
-    # With unit axes between its own, the mask takes the same windows as the inputs.
-    spread = mask[tuple(_ALL if at in (0, *axes) else None for at in range(max(axes, default=0) + 1))]
-    _pad(spread, [1] * len(rows), windows, where, 0)
+    mask[...] = where.mask()
     return Batch(inputs.get(None, inputs), handoff.hand_off(mask, target), where)
 
 

@@ -250,9 +250,7 @@ class RequestReader:
         self._json += data[:cut]
         if size > json:
             inputs = self._parsed().inputs
-            self._limits._check(
-                "body_bytes", json + inputs.binary_size, "the body would have {} bytes"
-            )
+            self._limits._check("body_bytes", json + inputs.binary_size, "the body would have {} bytes")
             if body is not None or size - json > inputs.binary_size:
                 inputs.check_binary_size((body or size) - json)
             self._binary += data[cut:]

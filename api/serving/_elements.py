@@ -155,9 +155,10 @@ def prepare(value: object) -> Tensor | Array:
 
 def to_binary(value: Tensor | Array) -> memoryview:
     if isinstance(value, np.ndarray):
-        if max(map(len, value.flat), default=0) >= 2**32:
+        items = value.ravel()  # in NumPy 2.4, `flat` stops at rank 32
+        if max(map(len, items), default=0) >= 2**32:
             raise UnsupportedError("a BYTES element is shorter than 4 GiB")
-        return memoryview(b"".join(part for item in value.flat for part in (_LENGTH.pack(len(item)), item)))
+        return memoryview(b"".join(part for item in items for part in (_LENGTH.pack(len(item)), item)))
     if gaps := reasons_for(value, Trait.NOT_DENSE):
         copies.check("the message", gaps, value.nbytes)
         value = handoff.hand_off(value, TENSORS, copy=gaps[0])
@@ -168,7 +169,7 @@ def to_json(value: Tensor | Array) -> list[Any]:
     if isinstance(value, Tensor):
         return handoff.as_numbers(View(value)).ravel().tolist()  # type: ignore[no-any-return]
     try:
-        return [item.decode() for item in value.flat]
+        return [item.decode() for item in value.ravel()]
     except UnicodeDecodeError as error:
         raise UnsupportedError(
             f"JSON cannot hold BYTES that are not UTF-8 ({error}). Use binary data."

@@ -68,7 +68,7 @@ def _check_structure(text: bytes | bytearray, limits: Limits) -> None:
         if objects > 4 * limits.tensors + 2:
             raise MessageTooLargeError(
                 f"the JSON has {objects} objects or more, too many for {limits.tensors} tensors "
- "(Limits.tensors)"
+                "(Limits.tensors)"
             )
 
 

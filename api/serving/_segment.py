@@ -62,6 +62,7 @@ class Segment:
         self._threads = threading.Lock()
         self._holds: dict[Span, int] = {}
         self._dropped: deque[Span] = deque()
+        self._closing = False
         self._for_child: LockFile | None = None
         _SEGMENTS[address.token] = self
 
@@ -92,11 +93,17 @@ class Segment:
         """It never waits, since the garbage collector may call it on a thread that is inside `_alone`."""
         self._dropped.append(span)
         self._settle()
+        if not self._holds and self.address.token in _VISITED and not self.is_open:
+            _VISITED.pop(self.address.token, None)
 
     def _settle(self) -> None:
-        while self._dropped and self._threads.acquire(blocking=False):
+        """Does the work that could not wait for its turn, unless a thread is inside and will do it next."""
+        while (self._dropped or self._closing) and self._threads.acquire(blocking=False):
             try:
                 self._unlock_dropped()
+                if self._closing:
+                    self._closing = False
+                    self._free_pages()
             finally:
                 self._threads.release()
 
@@ -171,9 +178,15 @@ class Segment:
             return [stop - start for start, stop in free], self._tickets.unopened()
 
     def close(self) -> None:
+        """Like `release`, it never waits for a thread, since a signal handler may call it."""
+        self._locks.unlock(_OPEN)
+        self._closing = True
+        self._settle()
+
+    def _free_pages(self) -> None:
         """Gives back every page that no view holds, even while other processes have it mapped."""
-        with self._alone():
-            self._locks.unlock(_OPEN)
+        try:
+            self._locks.exclude(_MUTEX)
             for start, stop in self._file.unlocked([self._data]):
                 start += -start % mmap.PAGESIZE
                 if stop < self._data[1]:
@@ -181,6 +194,8 @@ class Segment:
                 if start < stop:
                     with suppress(OSError):  # a file system that cannot does so when the file closes
                         self._map.madvise(mmap.MADV_REMOVE, start, stop - start)
+        finally:
+            self._locks.unlock(_MUTEX)
 
     # A forked child has every view that its parent had. It needs locks of its own on them, from before
     # the parent can drop its own, and it must not keep or undo the parent's.
