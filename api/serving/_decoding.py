@@ -146,6 +146,13 @@ class _Tensors:
         self.binary_size = sum(each.binary_size for each in entries)
         self.parameters = {name: each.parameters for name, each in self._entries.items() if each.parameters}
 
+    def check_outline(self) -> None:
+        for name, (_, shape, _, data, _) in self._entries.items():
+            match data:
+                # Where there are no elements, it is the empty rows that were counted.
+                case [{"count": int(count)}] if count > prod(filter(None, shape)) or count < prod(shape):
+                    raise located(_elements.miscounted(shape, count), f"{self._role} {shown(name)}")
+
     def check_binary_size(self, size: int) -> None:
         if size != self.binary_size:
             raise ProtocolError(
@@ -188,10 +195,18 @@ class _Request:
         )
 
 
-def _open(body: object, framing: _Framing, limits: Limits) -> tuple[dict[str, Any], View, int]:
+def _parse(text: bytes | bytearray, role: str, limits: Limits) -> dict[str, Any]:
+    def check(outline: dict[str, Any]) -> None:
+        if "error" not in outline or role == "input":
+            _Tensors(outline, role, limits).check_outline()
+
+    return _json.parse(text, limits, check)
+
+
+def _open(body: object, framing: _Framing, role: str, limits: Limits) -> tuple[dict[str, Any], View, int]:
     raw = memory.bytes_of(body)
     length = framing.check(raw.size, limits)
-    return _json.parse(_native.to_ndarray(raw)[:length].tobytes(), limits), raw, length
+    return _parse(_native.to_ndarray(raw)[:length].tobytes(), role, limits), raw, length
 
 
 def decode_request(body: object, headers: Headers = None, *, limits: Limits = DEFAULT) -> InferenceRequest:
@@ -199,7 +214,7 @@ def decode_request(body: object, headers: Headers = None, *, limits: Limits = DE
 
     Raises ProtocolError for a bad request.
     """
-    document, raw, offset = _open(body, _Framing.read(headers, limits), limits)
+    document, raw, offset = _open(body, _Framing.read(headers, limits), "input", limits)
     return _Request(document, limits).finish(raw, offset)
 
 
@@ -208,7 +223,7 @@ def decode_response(body: object, headers: Headers = None, *, limits: Limits = D
 
     Raises RemoteError for the protocol's error reply, and ProtocolError for a bad response.
     """
-    document, raw, offset = _open(body, _Framing.read(headers, limits, decompressed=True), limits)
+    document, raw, offset = _open(body, _Framing.read(headers, limits, decompressed=True), "output", limits)
     if "outputs" not in document and "error" in document:
         raise RemoteError(field(document, "error", str))
     outputs = _Tensors(document, "output", limits)
@@ -257,7 +272,7 @@ class RequestReader:
 
     def _parsed(self) -> _Request:
         if self._request is None:
-            self._request = _Request(_json.parse(self._json, self._limits), self._limits)
+            self._request = _Request(_parse(self._json, "input", self._limits), self._limits)
         return self._request
 
     def finish(self) -> InferenceRequest:

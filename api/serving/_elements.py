@@ -67,12 +67,14 @@ def _strings(data: memoryview, count: int) -> list[bytes]:
     return items
 
 
+def miscounted(shape: Shape, count: int) -> ProtocolError:
+    return ProtocolError(f'the shape {list(shape)} has {prod(shape)} elements, but "data" has {count}')
+
+
 def _flat(data: list[Any], shape: Shape) -> list[Any]:
     if len(shape) < 2 or not data or type(data[0]) is not list:
         if len(data) != prod(shape):
-            raise ProtocolError(
-                f'the shape {list(shape)} has {prod(shape)} elements, but "data" has {len(data)}'
-            )
+            raise miscounted(shape, len(data))
         return data
     level: list[Any] = [data]
     for axis, length in enumerate(shape):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 import reprlib
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +20,8 @@ _CHUNK = 2**18
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _STEP = np.zeros(256, np.int8)
 _STEP[list(b"[{")], _STEP[list(b"]}")] = 1, -1
+_LONG_DATA = re.compile(rb'"data"\s*:\s*\[[^"{}]{16,}\]')
+_ADVICE = "If binary data follows the JSON, Inference-Header-Content-Length must give the JSON's length."
 _WORDS = {dict: "an object", list: "an array", str: "a string", int: "an integer", bool: "true or false"}
 
 
@@ -72,15 +76,30 @@ def _check_structure(text: bytes | bytearray, limits: Limits) -> None:
             )
 
 
-def parse(text: bytes | bytearray, limits: Limits) -> dict[str, Any]:
+def _outline(text: bytes | bytearray) -> object:
+    """The document with [{"count": n}] for each long run of numbers, at a small part of the cost."""
+    short, runs = _LONG_DATA.subn(
+        lambda run: b'"data":[{"count":%d}]' % (text.count(b",", *run.span()) + 1), text
+    )
+    try:
+        return json.loads(short.decode(), parse_constant=Constant) if runs else None
+    except ValueError:  # the full parse says where
+        return None
+
+
+def parse(
+    text: bytes | bytearray, limits: Limits, check_outline: Callable[[dict[str, Any]], None]
+) -> dict[str, Any]:
+    """A long text is first judged by its outline, as its numbers take ten times their size once parsed."""
     _check_structure(text, limits)
+    if len(text) > _CHUNK and text[-64:].rstrip()[-1:] not in (b"}", b""):
+        raise ProtocolError(f'the body is not JSON, or is cut: it does not end with "}}". {_ADVICE}')
+    if len(text) > min(_CHUNK, limits.json_bytes // 32) and isinstance(outline := _outline(text), dict):
+        check_outline(outline)
     try:
         document = json.loads(text.decode(), parse_constant=Constant)
     except ValueError as error:
-        raise ProtocolError(
-            f"the body is not JSON ({error}). If binary data follows the JSON, the header "
-            "Inference-Header-Content-Length must give the JSON's length."
-        ) from None
+        raise ProtocolError(f"the body is not JSON ({error}). {_ADVICE}") from None
     if type(document) is not dict:
         raise ProtocolError(f"the body must be a JSON object, not {shown(document)}")
     return document

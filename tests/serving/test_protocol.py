@@ -169,6 +169,13 @@ def test_the_highest_rank_survives_decoding_and_encoding(datatype, element, bina
     assert (back.shape, back.reshape(-1).tolist()) == ((1,) * 64, [b"a" if element == "a" else element])
 
 
+@pytest.mark.parametrize("shape", [(100_000,), (300, 100, 3), (100_000, 0), (300, 300, 0, 5)])
+def test_long_json_data_decodes(shape):
+    values = sample("int16", shape)
+    body, _ = one("INT16", shape, data=values.tolist())
+    assert_same(decode_request(body + b" \n" * 50).inputs["x"].numpy(), values)
+
+
 def test_brackets_in_a_long_string_are_not_nesting():
     text = '\\\\"[{' * 200_000
     assert decode_request(*one("BYTES", [2], data=[text, "\\"])).inputs["x"].tolist() == [
@@ -200,6 +207,9 @@ BAD = {
     "rank 65": (one(shape=[1] * 65, data=[1]), "a shape is"),
     "an unknown datatype": (one("FP8", data=[1, 2]), "unknown datatype 'FP8'"),
     "too few numbers": (one(shape=[10**8], data=[1]), '"data" has 1'),
+    "a long run of numbers for a small shape": (one(data=[0.5] * 400_000), '"data" has 400000'),
+    "a long run of an unknown datatype": (one("FP8", [400_000], data=[0.5] * 400_000), "unknown datatype"),
+    "a long run that is cut": (message(one(shape=[400_000], data=[0.5] * 400_000)[0][:-9]), "cut"),
     "transposed data": (one(shape=[1, 2], data=[[1], [2]]), "not as the shape"),
     "ragged data": (one(data=[1, [2]]), "not a FP32"),
     "no data": (one(), "either"),
