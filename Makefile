@@ -43,7 +43,7 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 bench: $(READY)
-	for name in handoff model memory views kernel sweep scaling; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in handoff model memory views kernel sweep scaling files serving; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 docs: $(READY)
 	$(BIN)/python docs/tables.py

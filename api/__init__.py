@@ -1,5 +1,8 @@
 """Move tensors and models between NumPy, PyTorch and ONNX Runtime, safely and without copies."""
 
+import importlib as _importlib
+import typing as _typing
+
 from tensorway._compare import Report, compare
 from tensorway._convert import (
     Explanation,
@@ -53,7 +56,9 @@ from tensorway.core.errors import (
     CopyRequiredError,
     DeviceError,
     ExchangeError,
+    ExportError,
     FileError,
+    NoSuchFileError,
     InputError,
     MissingFrameworkError,
     ModelError,
@@ -72,7 +77,7 @@ from tensorway.core.reasons import Reason
 from tensorway.core.runtime import ValueInfo
 from tensorway.core.tensor import Tensor, TensorData, empty, zeros
 from tensorway.core.threads import get_num_threads, set_num_threads
-from tensorway.core.view_errors import ClosedError, OutOfRangeError
+from tensorway.core.errors import ClosedError, OutOfRangeError
 
 __version__ = "0.1.0"
 
@@ -87,7 +92,9 @@ __all__ = [
     "DeviceError",
     "ExchangeError",
     "Explanation",
+    "ExportError",
     "FileError",
+    "NoSuchFileError",
     "InputError",
     "MissingFrameworkError",
     "Model",
@@ -153,3 +160,12 @@ __all__ = [
     "uint64",
     "zeros",
 ]
+
+if _typing.TYPE_CHECKING:
+    from tensorway import serving as serving
+else:
+
+    def __getattr__(name):
+        if name == "serving":  # loaded on first use: most programs never need it
+            return _importlib.import_module("tensorway.serving")
+        raise AttributeError(f"module 'tensorway' has no attribute {name!r}")

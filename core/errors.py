@@ -23,6 +23,14 @@ class ExchangeError(TensorwayError, BufferError, ValueError):
     """A DLPack capsule or a buffer is spent or malformed, or cannot be given as asked."""
 
 
+class OutOfRangeError(TensorwayError, IndexError, ValueError):
+    """An index, a region or an info would reach outside its tensor or its memory."""
+
+
+class ClosedError(TensorwayError, ValueError, RuntimeError):
+    """A tensor was used after close()."""
+
+
 class DeviceError(TensorwayError, RuntimeError, ValueError):
     """A device is unknown, absent, or out of the reach of the framework or operation."""
 

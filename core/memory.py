@@ -15,7 +15,7 @@ from tensorway.core.device import CPU, Device, DeviceLike
 from tensorway.core.errors import ArgumentError, DeviceError, OutOfMemoryError, type_name
 from tensorway.core.info import TensorInfo, checked
 from tensorway.core.shapes import integer
-from tensorway.core.view_errors import OutOfRangeError
+from tensorway.core.errors import OutOfRangeError
 
 ALIGNMENT = 64
 _MAX_BYTES = 2**59

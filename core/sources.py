@@ -125,7 +125,7 @@ def from_python(value: Any, wanted: DType | None = None) -> np.ndarray[Any, Any]
         exact = np.array(value, object)
         for dtype in (np.int64, np.uint64):
             with suppress(OverflowError, ValueError):
-                return np.array([int(each) for each in exact.flat], dtype).reshape(exact.shape)
+                return np.array([int(each) for each in exact.reshape(-1)], dtype).reshape(exact.shape)
         if all(integers):
             raise UnsupportedError("the integers fit neither int64 nor uint64")
     return array

@@ -15,7 +15,7 @@ from tensorway.core.errors import ArgumentError, CopyRequiredError, UnsupportedE
 from tensorway.core.info import create, info_of
 from tensorway.core.meaning import PLAIN, Meaning
 from tensorway.core.shapes import ShapeLike, integers
-from tensorway.core.view_errors import OutOfRangeError
+from tensorway.core.errors import OutOfRangeError
 
 if TYPE_CHECKING:
     from tensorway.core.tensor import Tensor

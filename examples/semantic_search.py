@@ -50,7 +50,7 @@ def main():
     queries = parser.parse_args().queries
 
     model = tw.Model(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
 
     with tw.no_copies():
         scores = embed(model, tokenizer, queries) @ embed(model, tokenizer, SENTENCES).T

@@ -19,7 +19,7 @@ from tensorway.core.memory import ALIGNMENT
 from tensorway.core.reasons import size_in_words
 from tensorway.core.shapes import ShapeLike, integer
 from tensorway.core.tensor import TENSORS, Tensor
-from tensorway.core.view_errors import ClosedError
+from tensorway.core.errors import ClosedError
 from tensorway.serving import _handles, _pickling, _segment
 from tensorway.serving._errors import PoolFullError
 from tensorway.serving._segment import Segment

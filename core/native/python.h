@@ -13,7 +13,7 @@ namespace tw {
 
 // Raises the class of that name in tensorway.core.errors.
 [[noreturn]] inline void fail(const char* error, const std::string& message) {
-  nb::object type = nb::module_::import_("tensorway").attr(error);
+  nb::object type = nb::module_::import_("tensorway.core.errors").attr(error);
   PyErr_SetString(type.ptr(), message.c_str());
   throw nb::python_error();
 }
