@@ -53,18 +53,20 @@ from tensorway.core.dtypes import (
 from tensorway.core.dtypes import bool as bool  # not in __all__, where it would hide the built-in
 from tensorway.core.errors import (
     ArgumentError,
+    ClosedError,
     CopyRequiredError,
     DeviceError,
     ExchangeError,
     ExportError,
     FileError,
-    NoSuchFileError,
     InputError,
     MissingFrameworkError,
     ModelError,
     ModelNotFoundError,
+    NoSuchFileError,
     NoSuchOutputError,
     OutOfMemoryError,
+    OutOfRangeError,
     TensorwayError,
     UnsupportedError,
 )
@@ -77,7 +79,6 @@ from tensorway.core.reasons import Reason
 from tensorway.core.runtime import ValueInfo
 from tensorway.core.tensor import Tensor, TensorData, empty, zeros
 from tensorway.core.threads import get_num_threads, set_num_threads
-from tensorway.core.errors import ClosedError, OutOfRangeError
 
 __version__ = "0.1.0"
 
@@ -94,12 +95,12 @@ __all__ = [
     "Explanation",
     "ExportError",
     "FileError",
-    "NoSuchFileError",
     "InputError",
     "MissingFrameworkError",
     "Model",
     "ModelError",
     "ModelNotFoundError",
+    "NoSuchFileError",
     "NoSuchOutputError",
     "OutOfMemoryError",
     "OutOfRangeError",

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from tensorway._files.identify import mistaken_identity
 from tensorway._inputs import Signature, describe
@@ -20,6 +19,7 @@ from tensorway.core.errors import (
     ModelError,
     NoSuchOutputError,
     TensorwayError,
+    UnsupportedError,
     located,
     type_name,
 )
@@ -78,7 +78,8 @@ class Model:
 
     def _on(self, runner: Runner) -> Model:
         """A Model with the same settings around another runner."""
-        other = copy.copy(self)
+        other = object.__new__(Model)
+        vars(other).update(vars(self))
         other._attach(runner)
         return other
 
@@ -218,6 +219,14 @@ class Model:
 
     def __deepcopy__(self, memo: object) -> Model:
         return self  # it has no state of its own to change, and sessions cannot be copied
+
+    def __copy__(self) -> Model:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(
+            "a Model cannot be pickled. Send its source, and make the Model where it runs."
+        )
 
     def __repr__(self) -> str:
         outputs = f" -> ({', '.join(map(str, self.outputs))})" if self.outputs else ""

@@ -9,6 +9,8 @@ from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from tensorway.core import registry, sources
 from tensorway.core.errors import ArgumentError, TensorwayError, located
 from tensorway.core.outputs import Outputs
@@ -19,9 +21,9 @@ _NEVER_TENSORS = (str, bytes, bytearray, int, float, complex, type(None))
 
 
 def is_tensor(leaf: object) -> bool:
-    """Inside a container, bytes are more likely a key or a text than a tensor."""
+    """Inside a container, bytes are more likely a key or a text than a tensor, as are arrays of strings."""
     if registry.backend_of(leaf) is not None:
-        return True
+        return not (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SUT")
     return not isinstance(leaf, _NEVER_TENSORS) and sources.has_memory(leaf)
 
 

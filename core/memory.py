@@ -12,10 +12,9 @@ from typing import Any
 from tensorway.core import _native, containers, device, dtypes, handoff, pickling, placement, shapes
 from tensorway.core._native import Storage, Trait, View
 from tensorway.core.device import CPU, Device, DeviceLike
-from tensorway.core.errors import ArgumentError, DeviceError, OutOfMemoryError, type_name
+from tensorway.core.errors import ArgumentError, DeviceError, OutOfMemoryError, OutOfRangeError, type_name
 from tensorway.core.info import TensorInfo, checked
 from tensorway.core.shapes import integer
-from tensorway.core.errors import OutOfRangeError
 
 ALIGNMENT = 64
 _MAX_BYTES = 2**59

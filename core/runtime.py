@@ -7,9 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol
 
-import ml_dtypes
-
-from tensorway.core import _native, dtypes, handoff, pickling, sources
+from tensorway.core import _native, handoff, pickling, sources
 from tensorway.core._native import View
 from tensorway.core.backend import BaseBackend
 from tensorway.core.device import Device
@@ -135,21 +133,15 @@ class Checkpoints(Protocol):
 
 def typed_source(value: object, dtype: DType, cast: bool) -> Borrowed:
     """Borrows the value for an input that declares a dtype, and checks that it may become that dtype."""
-    source = handoff.borrow(value)
+    source = handoff.borrow(value, dtype)
     given = source.view.dtype
     if given is dtype or cast:
         return source
     if source.backend is not None or not isinstance(value, sources.PYTHON_VALUES):
         raise InputError(f"expected {dtype}, got {given}. Cast it, or pass cast_inputs=True to Model.")
     # Python numbers have no dtype of their own, so they take the model's if it can hold them.
-    numbers = _native.to_ndarray(source.view)
-    if numbers.size == 0 or given is dtypes.bool or (dtype in dtypes.FLOATS and given not in dtypes.COMPLEX):
+    if sources.fits(_native.to_ndarray(source.view), dtype):
         return source
-    if given in dtypes.INTEGERS and (dtype in dtypes.INTEGERS or dtype is dtypes.bool):
-        limits = None if dtype is dtypes.bool else ml_dtypes.iinfo(dtype.numpy)  # type: ignore[no-untyped-call]
-        low, high = (0, 1) if limits is None else (limits.min, limits.max)
-        if low <= int(numbers.min()) and int(numbers.max()) <= high:
-            return source
     raise InputError(f"the Python numbers given do not fit {dtype}")
 
 

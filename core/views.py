@@ -11,11 +11,10 @@ from tensorway.core import _native, dtypes, following, memory, shapes, yuv
 from tensorway.core import meaning as meanings
 from tensorway.core._native import Trait, View
 from tensorway.core.dtypes import DTypeLike
-from tensorway.core.errors import ArgumentError, CopyRequiredError, UnsupportedError
+from tensorway.core.errors import ArgumentError, CopyRequiredError, OutOfRangeError, UnsupportedError
 from tensorway.core.info import create, info_of
 from tensorway.core.meaning import PLAIN, Meaning
 from tensorway.core.shapes import ShapeLike, integers
-from tensorway.core.errors import OutOfRangeError
 
 if TYPE_CHECKING:
     from tensorway.core.tensor import Tensor

@@ -37,7 +37,10 @@ class OrtRuntime:
         # TF32 is on by default, and would lower the precision of float32 models.
         settings = {"device_id": device.index, "use_tf32": 0} if device.kind == "cuda" else {}
         chosen = keywords.setdefault("providers", [(provider, settings)])
-        wanted = [each if isinstance(each, str) else each[0] for each in chosen]
+        try:
+            wanted = [each if isinstance(each, str) else each[0] for each in chosen]
+        except (TypeError, LookupError):
+            raise ArgumentError(f"providers is a list of names or (name, settings), not {chosen!r}") from None
         if device.kind != "cpu":
             wanted.append(provider)
         _require(wanted, onnxruntime.get_available_providers(), device, "this build of ONNX Runtime has")

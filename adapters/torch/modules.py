@@ -24,6 +24,7 @@ from tensorway.core.device import CPU, Device
 from tensorway.core.outputs import Outputs
 from tensorway.core.reasons import Reason
 from tensorway.core.runtime import Activation, Axes, Runner, ValueInfo
+from tensorway.core.tensor import TENSORS
 
 _Parameter = inspect.Parameter
 _HELD = Reason("the output shares memory with an input or with the module's state", "output", asked=True)
@@ -40,13 +41,13 @@ def _evaluating(root: torch.nn.Module) -> Iterator[None]:
     A root in evaluation mode is left alone: a part that still trains was set so on purpose.
     """
     with _LOCK:
-        active = root.training or id(root) in _EVALUATING
-        parts = (
-            [part for part in root.modules() if part.training or id(part) in _EVALUATING] if active else []
-        )
+        # A frozen TorchScript module has no mode.
+        every = list(root.modules()) if getattr(root, "training", False) or id(root) in _EVALUATING else []
+        parts = [part for part in every if part.training or id(part) in _EVALUATING]
         for part in parts:
             _EVALUATING[id(part)] = _EVALUATING.get(id(part), 0) + 1
-            part.training = False
+        resting = [part for part in every if id(part) not in _EVALUATING]
+        _set_mode(parts, False)
     try:
         yield
     finally:
@@ -55,7 +56,18 @@ def _evaluating(root: torch.nn.Module) -> Iterator[None]:
                 _EVALUATING[id(part)] -= 1
                 if not _EVALUATING[id(part)]:
                     del _EVALUATING[id(part)]
-                    part.training = True
+            _set_mode([part for part in parts if id(part) not in _EVALUATING], True)
+            _set_mode([*resting, *(part for part in parts if id(part) in _EVALUATING)], False)
+
+
+def _set_mode(parts: list[torch.nn.Module], training: bool) -> None:
+    for part in parts:
+        if part.training == training:
+            continue
+        # An override may do more than set the flag, as in merging LoRA weights. It sets its children's too.
+        if type(part).train is not torch.nn.Module.train:
+            part.train(training)
+        part.training = training
 
 
 def _parameters(forward: Any) -> list[inspect.Parameter]:
@@ -95,7 +107,8 @@ class ModuleRunner(Runner):
             dtype = wanted if source.view.dtype in dtypes.FLOATS else None
             return handoff.hand_off(source, BACKEND, dtype=dtype, **changes)
 
-        return map_tensors(feed, value)
+        # The module may add to a list or a dict that it is given, as to a cache.
+        return map_tensors(feed, value, reuses=True)
 
     def _float_dtype(self) -> dtypes.DType | None:
         weights = (each for each in self._module.parameters() if each.is_floating_point())
@@ -169,12 +182,19 @@ def _owned(items: dict[str, Any]) -> dict[str, Any]:
     dense = [
         each
         for each in tensors
-        if type(each) is torch.Tensor and each.layout is torch.strided and not each.is_nested
+        if isinstance(each, torch.Tensor)
+        and type(each).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and each.layout is torch.strided
+        and not each.is_nested
     ]
     ours = Counter(each.untyped_storage()._cdata for each in dense)
     held = {id(each) for each in dense if _is_held(each.untyped_storage(), ours)}
+    # Nothing tells who else holds another framework's tensor.
+    held |= {id(each) for each in tensors if not isinstance(each, torch.Tensor)}
 
     def own(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return handoff.hand_off(leaf, TENSORS, copy=_HELD)
         if id(leaf) not in held or not leaf.numel():
             return leaf
         copies.record([_HELD], leaf.nbytes)

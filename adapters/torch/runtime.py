@@ -29,6 +29,8 @@ class ModelModule(torch.nn.Module):
         self._description = description
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+            raise UnsupportedError("a Model cannot be traced: the trace would keep its outputs as constants")
         outputs = self._call(args, kwargs)
         return outputs[0] if len(outputs) == 1 else outputs
 

@@ -13,13 +13,12 @@ from typing import Any, Self
 from tensorway.core import _native, containers, handoff, memory, pickling, writes
 from tensorway.core._native import View
 from tensorway.core.dtypes import DTypeLike
-from tensorway.core.errors import ArgumentError
+from tensorway.core.errors import ArgumentError, ClosedError
 from tensorway.core.info import TensorInfo, create, info_of
 from tensorway.core.memory import ALIGNMENT
 from tensorway.core.reasons import size_in_words
 from tensorway.core.shapes import ShapeLike, integer
 from tensorway.core.tensor import TENSORS, Tensor
-from tensorway.core.errors import ClosedError
 from tensorway.serving import _handles, _pickling, _segment
 from tensorway.serving._errors import PoolFullError
 from tensorway.serving._segment import Segment

@@ -432,3 +432,25 @@ def test_a_missing_or_damaged_model_is_named(tmp_path):
     ]:
         with pytest.raises(tw.UnsupportedError, match="not"):
             tw.Model(source, runtime)
+
+
+@pytest.mark.parametrize(
+    ("element", "fitting", "unfit"),
+    [
+        (13, [2**63 + 5, 1], [-1]),
+        (7, [2**53 + 1, 1.0], [0.5]),
+        (1, [2**64], [1e39]),
+        (10, [65504.0], [70000.0]),
+    ],
+)
+def test_python_numbers_arrive_exactly_or_not_at_all(element, fitting, unfit):
+    model = tw.Model(models.unary("Identity", source=element, result=element))
+    assert model(fitting).y.tolist() == fitting
+    with pytest.raises(tw.InputError, match="do not fit"):
+        model(unfit)
+
+
+@pytest.mark.parametrize("providers", [5, [()]])
+def test_malformed_providers_are_named(providers):
+    with pytest.raises(tw.ArgumentError, match="providers"):
+        tw.Model(models.unary("Relu"), options={"providers": providers})

@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import pickle
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -180,3 +181,59 @@ def test_a_device_that_the_module_is_not_on_is_an_error():
         tw.Model(nn.ReLU(), device="cuda:63")
     with pytest.raises(tw.DeviceError, match="weights are on meta"):
         tw.Model(nn.Linear(1, 1, device="meta"))
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("kept", [lambda: torch.zeros(2), lambda: np.zeros(2, np.float32)])
+def test_state_of_any_kind_is_never_an_output(kept):
+    state = kept()
+
+    class Counter(torch.nn.Module):
+        def forward(self, x):
+            return state.add_(x) if isinstance(state, torch.Tensor) else state.__iadd__(1)
+
+    model, x = tw.Model(Counter()), torch.ones(2).as_subclass(Marked)
+    first = model(x).output
+    model(x)
+    assert first.tolist() == [1, 1]
+
+
+def test_a_module_can_add_to_the_callers_cache():
+    class Caching(torch.nn.Module):
+        def forward(self, x, cache, names):
+            cache.append(x)
+            return torch.stack(cache).sum(0), names
+
+    model, cache = tw.Model(Caching()), []
+    results = [model(torch.ones(1), cache, np.array(["a"])) for _ in range(2)]
+    assert [(total.item(), names[0]) for total, names in results] == [(1, "a"), (2, "a")]
+
+
+def test_a_modules_own_way_to_evaluate_is_used_and_undone():
+    class Noisy(torch.nn.Module):
+        noise = 0.5
+
+        def train(self, mode=True):
+            self.noise = 0.5 * mode
+            return super().train(mode)
+
+        def forward(self, x):
+            return x + self.noise
+
+    module = torch.nn.Sequential(Noisy())
+    module[0].resting = torch.nn.Dropout().eval()
+    assert tw.Model(module)(np.zeros(1)).output == 0
+    assert (module[0].noise, [part.training for part in module.modules()]) == (0.5, [True, True, False])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_frozen_script_runs_and_a_trace_is_refused():
+    model = tw.Model(torch.jit.freeze(torch.jit.script(torch.nn.ReLU().eval())))
+    assert model(np.array([-1.0, 2])).output.tolist() == [0, 2]
+    with pytest.raises(tw.UnsupportedError, match="traced"):
+        torch.jit.trace(model.as_torch(), torch.ones(2))
+    with pytest.raises(tw.UnsupportedError, match="pickled"):
+        pickle.dumps(model)
