@@ -48,7 +48,7 @@ def floats(shape, dtype=np.float32):
     return np.random.default_rng(0).standard_normal(shape, np.float32).astype(dtype)
 
 
-def normalize(shape):
+def normalize(shape, composed=True):
     image = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     gain = (1 / 255 / np.array(STD)).astype(np.float32)[:, None, None]
     bias = (-np.array(MEAN) / STD).astype(np.float32)[:, None, None]
@@ -74,6 +74,8 @@ def normalize(shape):
         "OpenCV dnn": "cv2.dnn.blobFromImageWithParams(a, blob)",
         "OpenCV": "opencv_way()",
     }
+    if not composed:
+        del peers["OpenCV"]
     names = {"numpy_way": numpy_way, "opencv_way": opencv_way, "blob": blob, "MEAN": MEAN, "STD": STD}
     tensors = {"g": torch.from_numpy(gain), "b": torch.from_numpy(bias)}
     return case(image, "tw.normalize(a, MEAN, STD, scale=1 / 255)", peers, **names, **tensors)
@@ -138,10 +140,13 @@ def packing(name, unpacks, shape):
 
 
 LARGE = 1 << 24
+# † leaves out the peer that is composed by hand from OpenCV's split and addWeighted.
 # Name, target, maker, a large size, and one of 64 elements or the nearest that the work allows.
 CASES = [
     ("normalize 640×640", 0.33, normalize, (640, 640, 3), (3, 7, 3)),
     ("normalize 1080p", 0.33, normalize, (1080, 1920, 3), (3, 7, 3)),
+    ("normalize 640×640 †", 0.33, partial(normalize, composed=False), (640, 640, 3), (3, 7, 3)),
+    ("normalize 1080p †", 0.33, partial(normalize, composed=False), (1080, 1920, 3), (3, 7, 3)),
     ("transpose 4096²", 0.6, partial(permutation, "HW->WH"), (4096, 4096), (8, 8)),
     ("NCHW → NHWC", 0.5, partial(permutation, "NCHW->NHWC"), (8, 64, 112, 112), (1, 4, 4, 4)),
     ("NHWC → NCHW", 0.5, partial(permutation, "NHWC->NCHW"), (8, 112, 112, 64), (1, 4, 4, 4)),

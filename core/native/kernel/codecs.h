@@ -100,15 +100,15 @@ struct Minifloat {
     const Ints finite = size < kOverflowBits ? size : Ints{} + kOverflowBits;
     Ints exponent = finite & kFloatInfinity;
     exponent = exponent > kSmallestNormal ? exponent : Ints{} + kSmallestNormal;
-    const Ints unit = exponent + (kShift << 23);
-    const Ints significand = Ints(Floats(finite) + Floats(unit)) - unit;
-    const Ints code = significand + ((exponent - kSmallestNormal) >> kShift);
+    // Its low bits hold the code's exponent, so the sum's low bits are the whole code.
+    const Ints unit = exponent + (exponent >> kShift) + ((kShift << 23) - (kSmallestNormal >> kShift));
+    const Ints code = Ints(Floats(finite) + Floats(unit)) & (kSign - 1);
+    const auto is_nan = size > kFloatInfinity;
+    if (kSpecial == Special::kZeroNaN) return is_nan ? Ints{} + kSign : code == 0 ? code : code | sign;
+    if (kSpecial == Special::kFiniteOnly) return is_nan ? Ints{} : code | sign;
     const Ints payload = sizeof(Raw) > 1 ? size >> kShift & ((1 << kMantissa) - 1) : Ints{};
-    const Ints nan = kSpecial == Special::kIeee     ? sign | (kInfinity | 1 << (kMantissa - 1)) | payload
-                     : kSpecial == Special::kTopNaN ? sign | (kSign - 1)
-                                                    : Ints{} + (kSpecial == Special::kZeroNaN ? kSign : 0);
-    const Ints number = kSpecial == Special::kZeroNaN ? (code == 0 ? code : code | sign) : code | sign;
-    return size > kFloatInfinity ? nan : number;
+    constexpr int32_t kNaN = kSpecial == Special::kIeee ? kInfinity | 1 << (kMantissa - 1) : kSign - 1;
+    return (is_nan ? payload | kNaN : code) | sign;
   }
 };
 

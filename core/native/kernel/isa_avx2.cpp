@@ -2,7 +2,7 @@
 #include "prelude.h"
 
 #define TW_VECTOR_BYTES 32
-TW_BEGIN_TARGET("avx2,f16c,fma")
+TW_BEGIN_TARGET("avx2,f16c")
 #include "table.h"
 TW_END_TARGET
 

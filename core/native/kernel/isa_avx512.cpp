@@ -2,7 +2,7 @@
 #include "prelude.h"
 
 #define TW_VECTOR_BYTES 64
-TW_BEGIN_TARGET("avx2,f16c,fma,avx512f,avx512bw,avx512dq,avx512vl")
+TW_BEGIN_TARGET("avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl")
 #include "table.h"
 TW_END_TARGET
 

@@ -15,7 +15,7 @@ std::vector<const Loops*> supported_loops() {
   std::vector<const Loops*> found{&portable_loops()};
 #ifdef __x86_64__
   // Every CPU with AVX2 has F16C too.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2_loops());
+  if (__builtin_cpu_supports("avx2")) found.push_back(&avx2_loops());
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl"))
     found.push_back(&avx512_loops());

@@ -148,6 +148,11 @@ TW_INLINE void store_lanes(uint8_t* out, const Lanes* lanes) {
   }
 }
 
+// The address may lie outside any memory.
+TW_INLINE void prefetch(const uint8_t* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset));
+}
+
 // Writes 64 aligned bytes past the caches, where the CPU can: the old contents are then never fetched.
 TW_INLINE void stream_line(const uint8_t* from, uint8_t* to) {
   for (int i = 0; i < 64 / TW_VECTOR_BYTES; ++i) {

@@ -43,7 +43,6 @@ using PackedMove = void (*)(const uint8_t* from, uint8_t* to, const Box& box, in
 
 enum Operation : uint8_t {
   kNormalize,
-  kNormalizeQuickly,  // without dividing; the pipeline takes it where it gives the same bits
   kNormalizeDouble,
   kDequantize,
   kQuantize,
@@ -62,8 +61,8 @@ struct Loops {
   Step clamp[kKinds];  // from int8 into a sub-byte integer's range
   // By what quantizing writes or the others read, and by whether the terms change with each element.
   Step math[kOperations][kKinds][2];
-  // Normalizes bytes that lie 3 or 4 apart, as one channel of pixels does: plainly, and quickly.
-  Step normalize_channel[5][2];
+  // Normalizes bytes that lie 3 or 4 apart, as one channel of pixels does.
+  Step normalize_channel[5];
   PackedMove unpack[kKinds], pack[kKinds];
   void (*stream)(const uint8_t* from, uint8_t* to, int64_t bytes);  // memcpy, past the caches
   // The best move for boxes with these steps. A later box may be shorter on an axis longer than 16.

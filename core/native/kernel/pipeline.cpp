@@ -1,9 +1,6 @@
 #include "pipeline.h"
 
-#include <cstring>
 #include <stdexcept>
-
-#include "floats.h"
 
 namespace tw::kernel {
 namespace {
@@ -12,22 +9,6 @@ bool is_integer(Kind kind) { return kind >= kInt8 && kind <= kUInt64; }
 bool is_narrow_float(Kind kind) { return kind >= kFloat16 && kind <= kE2M1; }
 bool is_sub_byte_integer(Kind kind) { return kind >= kInt4 && kind <= kUInt2; }
 bool is_complex(Kind kind) { return kind >= kComplex64; }
-
-// Whether two steps from bytes to floats give the same bits for every byte in every channel.
-bool agree(Step a, Step b, const Math& math) {
-  StandardFloats standard;
-  // Each byte is tried in neighbouring vectors, which may take different instructions.
-  constexpr int kCount = 3 * 256;
-  uint8_t bytes[kCount], results[2][sizeof(float) * kCount];
-  for (int i = 0; i < kCount; ++i) bytes[i] = static_cast<uint8_t>(i + i / 256 * 8);
-  for (size_t at = 0; at < math.scales.size(); at += sizeof(float)) {
-    const Terms terms{&math.shifts[at], &math.scales[at], math.factor, false};
-    a(bytes, results[0], kCount, terms);
-    b(bytes, results[1], kCount, terms);
-    if (std::memcmp(results[0], results[1], sizeof results[0])) return false;
-  }
-  return true;
-}
 
 class Builder {
  public:
@@ -86,11 +67,9 @@ class Builder {
     const Kind stored = is_sub_byte_integer(destination) ? kInt8 : destination;
     const Kind end = !quantizes ? kind_ : steps[stored][0] ? stored : work;
     const bool from_bytes = math.operation == kNormalize && end == kUInt8;
-    const Step quickly = loops_.math[kNormalizeQuickly][end][0];
-    const bool quick = from_bytes && quickly && agree(quickly, steps[end][0], math);
     for (int apart = 0; from_bytes && stages_.empty() && apart < 5; ++apart)
-      from_channel_[apart] = loops_.normalize_channel[apart][quick];
-    stages_.push_back({{quick ? quickly : steps[end][0], steps[end][1]}, index});
+      from_channel_[apart] = loops_.normalize_channel[apart];
+    stages_.push_back({{steps[end][0], steps[end][1]}, index});
     kind_ = quantizes ? end : work;
     if (quantizes && is_sub_byte_integer(destination)) add(loops_.clamp[destination], destination);
   }

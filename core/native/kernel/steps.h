@@ -119,13 +119,6 @@ TW_INLINE Floats compute(Floats value, Floats shift, Floats scale, float factor)
     return rounded(clamped(value / scale, -0x1p32f, 0x1p32f)) + shift;
   if constexpr (kOperation == kQuantize)
     return clamped(value / scale, -0x1p20f, 0x1p20f) + 0x1.8p23f + (shift - 0x1.8p23f);
-#if TW_VECTOR_BYTES > 16
-  // The divider is slower than memory. A product corrected by its remainder is nearly always the quotient.
-  if constexpr (kOperation == kNormalizeQuickly) {
-    const Floats dividend = value * factor - shift, inverse = 1 / scale, guess = dividend * inverse;
-    return TW_X86(fmadd_ps)(TW_X86(fnmadd_ps)(guess, scale, dividend), inverse, guess);
-  }
-#endif
   return value;
 }
 
@@ -135,12 +128,13 @@ TW_INLINE void convert_group(const uint8_t* in, uint8_t* out, const void* shifts
   decltype(Out::encode(shift)) results[4];
 #pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) {
+    // So much arithmetic between two accesses leaves too few of them under way.
+    if (std::is_same_v<In, Float32> && i * TW_VECTOR_BYTES % 64 == 0)
+      prefetch(in, 2048 + i * TW_VECTOR_BYTES);
+    if (kStreams && i == 0) prefetch(in, 8192);
     if (kEach) shift = load<Floats>(shifts, i), scale = load<Floats>(scales, i);
     const Floats value = In::decode(load_lanes<typename In::Raw>(in + i * kLanes * sizeof(typename In::Raw)));
-    // The divider and the multipliers work side by side.
-    const bool divides = kOperation == kNormalizeQuickly && i % 2;
-    results[i] = Out::encode(divides ? compute<kNormalize, Out>(value, shift, scale, factor)
-                                     : compute<kOperation, Out>(value, shift, scale, factor));
+    results[i] = Out::encode(compute<kOperation, Out>(value, shift, scale, factor));
   }
   if constexpr (kStreams)
     for (int at = 0; at < 4 * TW_VECTOR_BYTES; at += 64)

@@ -143,12 +143,8 @@ Loops make_loops(const char* name) {
 #if TW_VECTOR_BYTES > 16
   loops.cast[kFloat16][kFloat32] = decode_float16;
   loops.cast[kFloat32][kFloat16] = encode_float16;
-  loops.math[kNormalizeQuickly][kUInt8][false] =
-      through_floats<SmallInteger<uint8_t>, kNormalizeQuickly, Float32>;
-  loops.normalize_channel[3][false] = through_floats<Channel<3>, kNormalize, Float32>;
-  loops.normalize_channel[4][false] = through_floats<Channel<4>, kNormalize, Float32>;
-  loops.normalize_channel[3][true] = through_floats<Channel<3>, kNormalizeQuickly, Float32>;
-  loops.normalize_channel[4][true] = through_floats<Channel<4>, kNormalizeQuickly, Float32>;
+  loops.normalize_channel[3] = through_floats<Channel<3>, kNormalize, Float32>;
+  loops.normalize_channel[4] = through_floats<Channel<4>, kNormalize, Float32>;
 #else
   add_narrow_float<Float16>(loops, kFloat16);
 #endif
