@@ -27,7 +27,7 @@ class NumpyBackend(BaseBackend[Array]):
         return isinstance(value, (np.ndarray, *_SCALARS))
 
     def borrow(self, value: Array) -> View:
-        if isinstance(value, np.ma.MaskedArray):
+        if sources.is_masked(type(value)):
             raise UnsupportedError(
                 "a masked array means more than its memory. Pass x.filled(value), or x.data to drop the mask."
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -23,6 +24,11 @@ def is_capsule(value: object) -> bool:
 
 def is_sparse(value: object) -> bool:
     return hasattr(type(value), "nnz")  # SciPy's and pydata's
+
+
+def is_masked(kind: type) -> bool:
+    # numpy.ma loads on first use, and a fork during another thread's import would deadlock the child.
+    return issubclass(kind, getattr(sys.modules.get("numpy.ma.core"), "MaskedArray", ()))
 
 
 def has_memory(value: object) -> bool:
@@ -103,7 +109,7 @@ def from_dlpack(value: Any) -> View:
 def from_python(value: Any, wanted: DType | None = None) -> np.ndarray[Any, Any]:
     """Nested lists or a scalar, in a dtype that holds them exactly, or as nearly as `wanted` needs."""
     kinds = _leaf_types(value)
-    if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+    if any(is_masked(kind) for kind in kinds):
         raise UnsupportedError("the list holds masked arrays, whose masks would be lost. Fill them first.")
     try:
         array = np.array(value)

@@ -305,8 +305,13 @@ def _split_one(value: Any, where: Placement, trim: bool, targets: list[BaseBacke
     )
     if not is_tensor and not isinstance(value, list | np.ndarray):
         raise InputError(f"a {type_name(value)} has no rows")
+    if isinstance(value, list) and any(map(containers.is_tensor, value)):
+        # Taken for rows, the list that session.run gives would show each caller the others' data.
+        raise InputError("a list of tensors may be rows or outputs. Pass outputs as a tuple, and stack rows.")
     if is_tensor:
         value = handoff.hand_off(value, TENSORS)
+        if value.info.quant and any(target is not TENSORS for target in targets):
+            raise InputError("it is quantized, and its scale would be lost. Call astype('float32') first.")
         if value.dtype.bits < 8 and value.info.format == "ND" and not value.info.quant:
             value = value.numpy()  # packed rows may start inside a byte
     shape = (len(value),) if isinstance(value, list) else value.shape

@@ -111,9 +111,12 @@ def _entry(record: dict[str, Any], limits: Limits) -> _Entry:
         raise ProtocolError(
             f"a shape is at most {_MAX_RANK} lengths, each an integer from 0 to 2**64 - 1, not {shown(shape)}"
         )
-    # An empty tensor sends nothing, yet a model would allocate by its other axes.
     if prod(filter(None, shape)) > min(limits.body_bytes, 2**55):
         raise ProtocolError(f"the shape {shown(shape)} is too large for a body of {limits.body_bytes} bytes")
+    if 0 in shape:  # it sends nothing, yet a model would allocate by its other axes
+        limits._check(
+            "items", prod(filter(None, shape)), "the other axes of an empty tensor span {} elements"
+        )
     dtype, count, parameters = _elements.DATATYPES[datatype], prod(shape), _parameters(record)
     size, data = optional(parameters, "binary_data_size", int), optional(record, "data", list)
     if (size is None) == (data is None):

@@ -110,8 +110,8 @@ def from_json(data: list[Any], dtype: DType | None, shape: Shape) -> Tensor | Ar
 
 def _integers(items: list[Any], kinds: set[type], dtype: DType) -> Array:
     if not kinds <= {int, bool}:
-        # From 2**53 on, the parser may have rounded it.
-        if not all(type(item) is int or (item.is_integer() and abs(item) < 2**53) for item in items):
+        # From 2**52 on, the parser may have rounded it.
+        if not all(type(item) is int or (item.is_integer() and abs(item) < 2**52) for item in items):
             raise OverflowError
         items = list(map(int, items))
     return np.array(items, dtype.numpy)

@@ -29,6 +29,9 @@ class Constant(float):
     """NaN or Infinity, spelled out; unlike a number that only overflowed."""
 
 
+_CONSTANTS = {word: Constant(word) for word in ("NaN", "Infinity", "-Infinity")}
+
+
 def shown(value: object) -> str:
     return reprlib.repr(value)
 
@@ -76,13 +79,18 @@ def _check_structure(text: bytes | bytearray, limits: Limits) -> None:
             )
 
 
-def _outline(text: bytes | bytearray) -> object:
+def _outline(text: bytes | bytearray, limits: Limits) -> object:
     """The document with [{"count": n}] for each long run of numbers, at a small part of the cost."""
     short, runs = _LONG_DATA.subn(
         lambda run: b'"data":[{"count":%d}]' % (text.count(b",", *run.span()) + 1), text
     )
+    # What is left has a comma for each string and array, and for the shapes. More are stray numbers.
+    if short.count(b",") > (most := 2 * limits.items + 128 * limits.tensors):
+        between_strings = short.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2]
+        if sum(part.count(b",") for part in between_strings) > most:
+            raise MessageTooLargeError(f"the JSON has over {most} values outside numeric data (Limits.items)")
     try:
-        return json.loads(short.decode(), parse_constant=Constant) if runs else None
+        return json.loads(short.decode(), parse_constant=_CONSTANTS.get) if runs else None
     except ValueError:  # the full parse says where
         return None
 
@@ -94,10 +102,12 @@ def parse(
     _check_structure(text, limits)
     if len(text) > _CHUNK and text[-64:].rstrip()[-1:] not in (b"}", b""):
         raise ProtocolError(f'the body is not JSON, or is cut: it does not end with "}}". {_ADVICE}')
-    if len(text) > min(_CHUNK, limits.json_bytes // 32) and isinstance(outline := _outline(text), dict):
+    if len(text) > min(_CHUNK, limits.json_bytes // 32) and isinstance(
+        outline := _outline(text, limits), dict
+    ):
         check_outline(outline)
     try:
-        document = json.loads(text.decode(), parse_constant=Constant)
+        document = json.loads(text.decode(), parse_constant=_CONSTANTS.get)
     except ValueError as error:
         raise ProtocolError(f"the body is not JSON ({error}). {_ADVICE}") from None
     if type(document) is not dict:

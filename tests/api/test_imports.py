@@ -46,3 +46,12 @@ def test_every_exported_error_is_also_a_built_in():
         assert any(
             base.__module__ == "builtins" and base.__name__.endswith("Error") for base in error.__mro__
         )
+
+
+def test_a_hand_off_imports_nothing_of_numpys_late():
+    code = """
+        import sys, numpy, tensorway as tw
+        tw.cast(numpy.ones(2), "int8"), tw.as_tensor([1]), tw.serving.SharedPool
+        print("numpy.ma" in sys.modules)
+    """
+    assert run_python(code) == "False"

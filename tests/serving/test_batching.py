@@ -185,3 +185,13 @@ def test_requests_that_do_not_fit_together_are_refused_by_name(requests, options
 def test_outputs_that_do_not_fit_the_batch_are_refused(outputs, options, words):
     with pytest.raises(tw.TensorwayError, match=words):
         split(outputs, collate([ONE, ONE]), **options)
+
+
+def test_split_refuses_what_it_could_misread():
+    batch = collate([np.ones((1, 2)), np.ones((1, 2))])
+    outputs = [batch.inputs, -batch.inputs]
+    for ambiguous in (outputs, {"a": outputs}):
+        with pytest.raises(tw.InputError, match="list of tensors"):
+            split(ambiguous, batch)
+    with pytest.raises(tw.InputError, match="quantized"):
+        split(tw.as_tensor(batch.inputs).astype("int8", quant=tw.Quant(0.5)), batch)

@@ -333,3 +333,13 @@ def test_messages_and_errors_cross_processes():
     for name in (name for name in serving.__all__ if name.endswith("Error")):
         back = pickle.loads(pickle.dumps(getattr(serving, name)("why")))
         assert (type(back).__name__, str(back), isinstance(back, tw.TensorwayError)) == (name, "why", True)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [b'"shape":[1,1],"data":[%s""]', b'"shape":[%s1],"data":[]', b'"shape":[16777216,0],"data":[],"x":"%s"'],
+)
+def test_a_request_cannot_hide_its_size_from_the_outline(template):
+    body = b'{"inputs":[{"name":"a","datatype":"FP32",%s}]}' % (template % (b"NaN," * 3_000_000))
+    with pytest.raises(serving.MessageTooLargeError, match=r"outside numeric|empty tensor"):
+        decode_request(body, {})
