@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorway._compare import Report, calls, compare, describe
+from tensorway._compare import Report, all_nan, calls, compare, describe
 from tensorway._compare.difference import Tolerance, as_array
 from tensorway._compare.layers import Side, compare_layers
 from tensorway._files.atomic import staged
@@ -17,8 +17,11 @@ from tensorway._model import Model
 from tensorway._names import flatten, some
 from tensorway.core import containers, handoff, registry
 from tensorway.core.errors import ArgumentError, ExportError, InputError, ModelError, gist
-from tensorway.core.runtime import Axes
+from tensorway.core.runtime import Axes, Bounds
 from tensorway.core.tensor import TENSORS
+
+_LONGEST = 8192
+"""A longer bound is only reported: to run the model there could take any time and memory."""
 
 
 def export_onnx(
@@ -69,8 +72,8 @@ def export_onnx(
     named = zip(example.tensors, calls.tensors_of(feeds).values(), strict=True)
     inputs = {name: (tensor, example.axes[name]) for name, tensor in named}
     with staged(file, alone=False) as temporary:
-        model._runner.export_onnx(feeds, inputs, outputs, opset, str(temporary))
-        report = _Check(model, example, str(temporary), outputs, tolerance).run(results, lengths)
+        bounds = model._runner.export_onnx(feeds, inputs, outputs, opset, str(temporary))
+        report = _Check(model, example, str(temporary), outputs, tolerance).run(results, lengths, bounds)
     return replace(report, reference=describe(module), candidate=str(file))
 
 
@@ -174,7 +177,7 @@ class _Check:
                 f"the export has the inputs and outputs {declared}, not {(example.names, outputs)}"
             )
 
-    def run(self, results: dict[str, Any], lengths: Mapping[str, list[int]]) -> Report:
+    def run(self, results: dict[str, Any], lengths: Mapping[str, list[int]], bounds: Bounds) -> Report:
         example = self._example
         if not example.lengths:  # a program brings its own
             for info in self._export.inputs:
@@ -184,10 +187,19 @@ class _Check:
         if unknown := lengths.keys() - example.lengths.keys():
             raise ArgumentError(f"check_lengths has {some(unknown)}, which is no dynamic dimension")
         report = self._compare("on the example", example.values, results)
+        if blank := all_nan(report):
+            raise ExportError(
+                f"cannot check the export: {some(blank)} is all NaN on the example, in the module too"
+            )
         notes = []
         for symbol, length in example.lengths.items():
             checked = []
-            for other, values, expected in self._trials(symbol, length, lengths.get(symbol)):
+            low, high = bounds.get(symbol, (0, None))
+            # The module takes another branch outside the range that PyTorch found, or may.
+            outside = [low - 1] * (low > 2) + ([high + 1] if high is not None and high < _LONGEST else [])
+            if high is not None and (symbol in lengths or high >= _LONGEST):
+                notes.append(f"The export holds only up to {symbol}={high}.")
+            for other, values, expected in self._trials(symbol, length, lengths.get(symbol), outside):
                 self._compare(f"at {symbol}={other}", values, expected)
                 checked.append(other)
             if not checked:
@@ -198,10 +210,13 @@ class _Check:
             notes.append(f"Also checked at {symbol}={' and '.join(map(str, checked))}.")
         return replace(report, notes=tuple(notes))
 
-    def _trials(self, symbol: str, length: int, given: list[int] | None) -> Iterator[tuple[int, Any, Any]]:
+    def _trials(
+        self, symbol: str, length: int, given: list[int] | None, outside: list[int]
+    ) -> Iterator[tuple[int, Any, Any]]:
         """Of each list of choices, the first length that the module itself accepts."""
         above = [2 * length, length + 1] if length > 1 else [3, 2]
-        for choices in [above, [length - 1, length // 2]] if given is None else [[each] for each in given]:
+        usual = [above, [length - 1, length // 2]] if given is None else []
+        for choices in [*usual, *([each] for each in (outside if given is None else given))]:
             for other in filter(None, choices):
                 values = self._example.resized({symbol: other})
                 try:

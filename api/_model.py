@@ -201,9 +201,7 @@ class Model:
                     shared = share(value, False) if share else None
                     results[position] = handoff.hand_off(value, target) if shared is None else shared
                 elif name not in self._declared:
-                    results[position] = containers.map_tensors(
-                        partial(handoff.hand_off, target=target), value
-                    )
+                    results[position] = containers.map_tensors(partial(_in_framework, target), value)
                 elif self._declared[name].dtype and value is not None:  # an optional tensor
                     results[position] = handoff.hand_off(value, registry.backend("numpy"))
             except TensorwayError as error:
@@ -231,6 +229,10 @@ class Model:
     def __repr__(self) -> str:
         outputs = f" -> ({', '.join(map(str, self.outputs))})" if self.outputs else ""
         return f"<Model on {self._runtime}, {self._device}: ({', '.join(map(str, self.inputs))}){outputs}>"
+
+
+def _in_framework(target: BaseBackend[Any], leaf: object) -> object:
+    return leaf if containers.is_text(leaf) else handoff.hand_off(leaf, target)
 
 
 def _require_outputs(names: Iterable[object], known: Mapping[str, object]) -> None:

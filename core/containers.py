@@ -21,10 +21,14 @@ _NEVER_TENSORS = (str, bytes, bytearray, int, float, complex, type(None))
 
 
 def is_tensor(leaf: object) -> bool:
-    """Inside a container, bytes are more likely a key or a text than a tensor, as are arrays of strings."""
+    """Inside a container, bytes are more likely a key or a text than a tensor."""
     if registry.backend_of(leaf) is not None:
-        return not (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SUT")
+        return True
     return not isinstance(leaf, _NEVER_TENSORS) and sources.has_memory(leaf)
+
+
+def is_text(leaf: object) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SUT"
 
 
 def is_container(value: object) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol
 
@@ -55,6 +56,10 @@ Axes = Mapping[int, str]
 """The dynamic axes of one input, and their names."""
 
 
+Bounds = Mapping[str, tuple[int, int | None]]
+"""The lowest and the highest length of each dynamic dimension for which an export was traced."""
+
+
 class Runner(ABC):
     """One loaded model. Its methods may be called from several threads at once."""
 
@@ -90,6 +95,10 @@ class Runner(ABC):
         """A runner that also appends what each module returns, if the model is made of modules."""
         return None
 
+    def plainly(self) -> AbstractContextManager[None]:
+        """Turns off the framework's shortcuts that change results, for a comparison."""
+        return nullcontext()
+
     def onnx_source(self) -> str | bytes | None:
         """The path or the bytes of the ONNX model that it runs, if it runs one."""
         return None
@@ -105,7 +114,7 @@ class Runner(ABC):
         outputs: Sequence[str],
         opset: int | None,
         path: str,
-    ) -> None:
+    ) -> Bounds:
         """Writes the model as ONNX. `inputs` names each tensor in `feeds`, in order."""
         raise UnsupportedError("only a PyTorch module or program can be exported to ONNX")
 

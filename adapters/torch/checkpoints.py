@@ -12,6 +12,8 @@ import torch
 from tensorway.core.containers import tensors_in
 from tensorway.core.errors import FileError, gist
 
+MAX_REPEATED_BYTES = 4 * 2**30
+
 
 def _mappable_records(path: str) -> Counter[int] | None:
     """The sizes of the file's records of data, if it can be mapped."""
@@ -32,6 +34,17 @@ def _check_sizes(tree: object, records: Counter[int]) -> None:
     sizes = {storage.data_ptr(): storage.nbytes() for storage in map(torch.Tensor.untyped_storage, dense)}
     if Counter(filter(None, sizes.values())) - records:
         raise FileError("it is damaged: a tensor claims more data than its record holds")
+
+
+def _check_repeats(tree: object) -> None:
+    """A tensor made by expand() keeps its strides in the file, so a few bytes can claim any size."""
+    dense = (
+        each
+        for each in tensors_in(tree)
+        if each.layout is torch.strided and not each.is_meta and not each.is_nested
+    )
+    if sum(max(each.nbytes - each.untyped_storage().nbytes(), 0) for each in dense) > MAX_REPEATED_BYTES:
+        raise FileError(f"its tensors repeat their stored values to over {MAX_REPEATED_BYTES:,} bytes")
 
 
 class TorchCheckpoints:
@@ -55,6 +68,7 @@ class TorchCheckpoints:
             ) from None
         if records is not None:
             _check_sizes(tree, records)
+        _check_repeats(tree)
         return tree
 
     def write(self, file: BinaryIO, tree: object) -> None:

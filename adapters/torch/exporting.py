@@ -15,7 +15,7 @@ import torch
 
 from tensorway.core import registry
 from tensorway.core.errors import ExportError, gist
-from tensorway.core.runtime import Axes
+from tensorway.core.runtime import Axes, Bounds
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def export(
     outputs: Sequence[str],
     opset: int | None,
     path: str,
-) -> None:
+) -> Bounds:
     registry.require("onnxscript", "exporting to ONNX", "export")
     if isinstance(model, torch.nn.Module):
         model = _with_keywords_named(model, keywords)
@@ -71,10 +71,16 @@ def export(
     # PyTorch 2.13 only logs a failed conversion, and keeps its own opset.
     if opset is not None and (written := program.model.opset_imports[""]) != opset:
         raise ExportError(f"PyTorch cannot convert the model to opset {opset}. It can write opset {written}.")
-    _name_axes(program.model.graph, inputs)
+    names = _name_axes(program.model.graph, inputs)
     # PyTorch 2.13 lets an input or output take a name, such as "sum", that a value inside already has.
     registry.require("onnx_ir.passes.common", "exporting to ONNX", "export").NameFixPass()(program.model)
     program.save(path)
+    ranges = program.exported_program.range_constraints if program.exported_program else {}
+    return {
+        names[str(symbol)]: (int(span.lower), int(span.upper) if span.upper < 2**31 else None)
+        for symbol, span in ranges.items()
+        if str(symbol) in names
+    }
 
 
 def _with_keywords_named(module: torch.nn.Module, keywords: dict[str, Any]) -> torch.nn.Module:
@@ -92,7 +98,7 @@ def _with_keywords_named(module: torch.nn.Module, keywords: dict[str, Any]) -> t
     return stand_in
 
 
-def _name_axes(graph: Any, inputs: Mapping[str, tuple[Any, Axes]]) -> None:
+def _name_axes(graph: Any, inputs: Mapping[str, tuple[Any, Axes]]) -> dict[str, str]:
     """PyTorch 2.13 would keep its own symbols, such as "s77", if any argument is not a tensor."""
     names: dict[str, str] = {}
     for value in graph.inputs:
@@ -106,6 +112,7 @@ def _name_axes(graph: Any, inputs: Mapping[str, tuple[Any, Axes]]) -> None:
             for axis, length in enumerate(shape):
                 if isinstance(symbol := getattr(length, "value", None), str):
                     shape[axis] = names.get(symbol) or re.sub(r"\w+", lambda s: names.get(s[0], s[0]), symbol)
+    return names
 
 
 def _dynamic_shapes(

@@ -19,11 +19,11 @@ from tensorway.adapters.torch.exporting import export
 from tensorway.adapters.torch.recording import record_modules
 from tensorway.core import copies, dtypes, handoff
 from tensorway.core._native import View
-from tensorway.core.containers import map_tensors, tensors_in
+from tensorway.core.containers import is_text, map_tensors, tensors_in
 from tensorway.core.device import CPU, Device
 from tensorway.core.outputs import Outputs
 from tensorway.core.reasons import Reason
-from tensorway.core.runtime import Activation, Axes, Runner, ValueInfo
+from tensorway.core.runtime import Activation, Axes, Bounds, Runner, ValueInfo
 from tensorway.core.tensor import TENSORS
 
 _Parameter = inspect.Parameter
@@ -100,7 +100,9 @@ class ModuleRunner(Runner):
         changes: dict[str, Any] = {} if self._device == CPU else {"device": self._device}
         wanted = self._float_dtype() if cast else None
 
-        def feed(leaf: object) -> torch.Tensor:
+        def feed(leaf: object) -> object:
+            if is_text(leaf):
+                return leaf
             if wanted is None:
                 return handoff.hand_off(leaf, BACKEND, **changes)
             source = handoff.borrow(leaf)
@@ -143,6 +145,17 @@ class ModuleRunner(Runner):
         runner._activations = activations
         return runner
 
+    @contextmanager
+    def plainly(self) -> Iterator[None]:
+        # Without gradients, TransformerEncoder in PyTorch 2.13 gives zeros at padded positions.
+        before = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            yield
+        finally:
+            if before:  # of two calls at once, only the first restores it
+                torch.backends.mha.set_fastpath_enabled(True)
+
     def _record(self, arguments: list[Any], keywords: dict[str, Any], activations: list[Activation]) -> Any:
         return record_modules(self._module, arguments, keywords, activations)
 
@@ -156,9 +169,9 @@ class ModuleRunner(Runner):
         outputs: Sequence[str],
         opset: int | None,
         path: str,
-    ) -> None:
+    ) -> Bounds:
         with _evaluating(self._module):
-            export(self._exportable(), *self._arguments(feeds), inputs, outputs, opset, path)
+            return export(self._exportable(), *self._arguments(feeds), inputs, outputs, opset, path)
 
 
 def named_outputs(result: Any) -> dict[str, Any]:
@@ -193,6 +206,8 @@ def _owned(items: dict[str, Any]) -> dict[str, Any]:
     held |= {id(each) for each in tensors if not isinstance(each, torch.Tensor)}
 
     def own(leaf: Any) -> Any:
+        if is_text(leaf):
+            return leaf.copy()
         if not isinstance(leaf, torch.Tensor):
             return handoff.hand_off(leaf, TENSORS, copy=_HELD)
         if id(leaf) not in held or not leaf.numel():

@@ -13,7 +13,7 @@ from tensorway._cli import options
 from tensorway._cli.terminal import Exit, progress, say, show_json
 from tensorway._files import formats
 from tensorway._files.atomic import check_writable
-from tensorway.core.errors import ArgumentError
+from tensorway.core.errors import ArgumentError, NoSuchFileError
 from tensorway.core.info import TensorInfo
 
 
@@ -57,6 +57,8 @@ def compare(
         if html.suffix.lower() not in (".html", ".htm"):
             raise ArgumentError(f"--html takes a path that ends in .html, not {str(html)!r}")
         check_writable(html)
+    if missing := next((each for each in (a, b) if not each.exists()), None):
+        raise NoSuchFileError(f"cannot read {str(missing)!r}: there is no such file")
     stored = [
         _compare.holds_tensors(each) or bool(raw and not inputs and not formats.format_of(each))
         for each in (a, b)

@@ -95,7 +95,8 @@ def inputs_for(
     names = [name for name, _ in entries]
     values: list[Any] = [entry.read() for _, entry in entries]
     declared = {each.name for model in models for each in model.inputs}
-    if declared.isdisjoint(names) and (len(names) == 1 or all(each.anonymous for each in stored)):
+    numbered = names == [f"arr_{at}" for at in range(len(names))]  # from numpy.savez(path, a, b)
+    if declared.isdisjoint(names) and (len(names) == 1 or all(each.anonymous for each in stored) or numbered):
         return tuple(values), []
     if len(set(names)) < len(names):
         raise InputError(

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any
 
 from tensorway._compare import calls
@@ -61,6 +62,15 @@ def compare(
     else:
         report = _compare_tensors(reference, candidate, tolerance, wanted)
     return replace(report, reference=describe(reference), candidate=describe(candidate))
+
+
+def all_nan(report: Report) -> list[str]:
+    """The outputs in which no number was compared."""
+    return [
+        name
+        for name, each in report.outputs.items()
+        if 0 < each.shared_nans == prod(each.reference_shape or ())
+    ]
 
 
 def holds_tensors(source: object) -> bool:
@@ -153,6 +163,8 @@ def _compare_models(
                 f"Outputs were paired by position: {', '.join(f'{a} with {pairs[a]}' for a in left)}."
             )
     report = Report(_differences(ours, theirs, pairs, tolerance, wanted))
+    if blank := all_nan(report):
+        notes.append(f"Nothing but NaN on both sides, which proves nothing: {some(blank)}. Try other inputs.")
 
     if layers:
         found, unmatched = compare_layers(sides[0], sides[1], tolerance)

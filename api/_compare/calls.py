@@ -112,7 +112,8 @@ def fresh(values: dict[Any, Any]) -> dict[Any, Any]:
 
 def call(model: Model, values: dict[Any, Any]) -> dict[str, Any]:
     """The model's outputs, from inputs that it cannot spoil."""
-    return dict(model._call(TENSORS, (), fresh(values)).items())
+    with model._runner.plainly():
+        return dict(model._call(TENSORS, (), fresh(values)).items())
 
 
 def arrays(results: object, notes: list[str]) -> dict[str, Array]:

@@ -91,6 +91,8 @@ class Layer(Difference):
     """Other modules that the export merged with it. A fault may lie in any of them."""
     growth: float = 0.0
     """Its `error`, less the largest among the layers that feed it. 0 for a value inside a module."""
+    suspects: tuple[str, ...] = ()
+    """If it diverges, the unmatched modules that ran before it, nearest first. They may hold the fault."""
 
 
 def as_array(name: str, value: object) -> Array:
@@ -144,13 +146,21 @@ def measure(name: str, a: Array, b: Array, tolerance: Tolerance) -> Difference:
     if not a.size or (problems and None in kinds):
         return replace(found, problems=tuple(problems))
     if kinds[0] is None or kinds[1] is None:
-        share = float(np.mean(a != b))
+        share = float(np.mean(_unequal(a, b)))
         return replace(found, problems=("values",) if share else (), out_of_tolerance=share)
 
     with np.errstate(all="ignore"):
         figures, wrong = _figures(a, b, max(DEFAULTS.get(each, 0.0) for each in kinds if each), tolerance)
     counts = {"values": wrong, "nan": figures["nan_mismatches"], "inf": figures["inf_mismatches"]}
     return replace(found, problems=(*(word for word, count in counts.items() if count), *problems), **figures)
+
+
+def _unequal(a: Array, b: Array) -> Array:
+    """NaN equals NaN, and NaT NaT, in each field of a record too."""
+    if a.dtype.names and a.dtype.names == b.dtype.names:
+        fields = [_unequal(a[name], b[name]).reshape(*a.shape, -1).any(-1) for name in a.dtype.names]
+        return np.asarray(np.any(fields, 0))
+    return np.asarray((a != b) & ((a == a) | (b == b)))
 
 
 @dataclass(slots=True)
@@ -193,6 +203,22 @@ def _norm(values: Array) -> float:
     return largest * math.sqrt(np.square(sizes / largest).sum()) if 0 < largest < math.inf else largest
 
 
+def _small_slices(a: Array, typical: float) -> dict[int, Array]:
+    """For each axis that has slices far smaller than the whole, the size that sets each slice's atol.
+
+    A detector's scores lie beside its coordinates, whose rounding must not excuse them.
+    """
+    found = {}
+    for axis, length in enumerate(a.shape if typical > 1 and a.dtype.kind != "c" else ()):
+        if a.size >= 4 * length:  # a shorter slice may be small by chance
+            others = tuple(other for other in range(a.ndim) if other != axis)
+            ends = (extreme.reduce(a, others).astype(np.float64) for extreme in (np.fmax, np.fmin))
+            peaks = np.maximum(*map(np.abs, ends))
+            if (far := peaks < typical / 30).any():
+                found[axis] = np.where(far, np.maximum(peaks, 1), typical)
+    return found
+
+
 def _figures(a: Array, b: Array, default: float, tolerance: Tolerance) -> tuple[dict[str, Any], int]:
     norm_a = norm_b = norm_gap = 0.0
     samples = []
@@ -208,10 +234,11 @@ def _figures(a: Array, b: Array, default: float, tolerance: Tolerance) -> tuple[
     typical = min(norm_a / math.sqrt(a.size), max(1.0, median)) or 1.0
     error = norm_gap / (norm_a or norm_b or 1.0)
     # Rounding in a deep float32 model has a long tail: ResNet-50 has an error of 2e-6, and elements at 2e-4.
-    if default == DEFAULTS[dtypes.float32] and error < default / 5:
-        typical *= 10
+    unit = default * (10 if default == DEFAULTS[dtypes.float32] and error < default / 5 else 1)
     rtol = default if tolerance.rtol is None else float(tolerance.rtol)
-    atol = default * typical if tolerance.atol is None else float(tolerance.atol)
+    atol = unit * typical if tolerance.atol is None else float(tolerance.atol)
+
+    small = _small_slices(a, typical) if norm_gap and unit and tolerance.atol is None else {}
 
     wrong = nans = infs = shared_nans = 0
     dot, worst_abs, worst_rel = 0.0, (0.0, 0), (0.0, 0)
@@ -220,7 +247,15 @@ def _figures(a: Array, b: Array, default: float, tolerance: Tolerance) -> tuple[
         if not norm_gap:
             continue
         size = np.abs(piece.a)
-        wrong += int(np.count_nonzero(piece.gap > atol + rtol * size))
+        allowed: Any = atol
+        for axis, sizes in small.items():
+            at = (
+                np.arange(piece.start, piece.start + size.size)
+                // math.prod(a.shape[axis + 1 :])
+                % a.shape[axis]
+            )
+            allowed = np.minimum(allowed, unit * sizes[at])
+        wrong += int(np.count_nonzero(piece.gap > allowed + rtol * size))
         worst_abs = _worse(worst_abs, piece.gap, piece.start)
         worst_rel = _worse(worst_rel, np.where(size > 0, piece.gap / size, 0), piece.start)
         if norm_a and norm_b:

@@ -82,7 +82,13 @@ def _against_export(activations: list[Activation], export: Side, measure: Measur
     layers = [
         _layer(each.difference, each.name, onnx_name=each.onnx_name, fused=each.fused) for each in matches
     ]
-    return _in_context(layers, graph, unmatched)
+    layers, unmatched = _in_context(layers, graph, unmatched)
+    names = [each.name for each in activations]
+    for at, layer in enumerate(layers):
+        if not layer.ok:
+            earlier = reversed(names[: names.index(layer.name)])
+            layers[at] = replace(layer, suspects=tuple(name for name in earlier if name in unmatched))
+    return layers, unmatched
 
 
 def _same_value(name: str, a: Node, b: Node) -> bool:

@@ -26,8 +26,10 @@ def _index(index: tuple[int, ...] | None) -> str:
 
 
 def _result(found: Difference) -> str:
+    # The default atol shrinks with the values, and cannot know that they are rounding around zero.
+    tiny = found.max_abs_error is not None and found.max_abs_error < 1e-6
     words = {
-        "values": "values differ",
+        "values": "values differ" + (" (by under 1e-6; if that is nothing, pass atol)" if tiny else ""),
         "nan": f"{found.nan_mismatches} NaN on one side only",
         "inf": f"{found.inf_mismatches} inf not matched",
         "shape": f"shape {_index(found.reference_shape)} against {_index(found.candidate_shape)}",
@@ -41,7 +43,9 @@ def _result(found: Difference) -> str:
 
 def label(found: Difference) -> str:
     fused = found.fused if isinstance(found, Layer) else ()
-    return found.name + (f" (fused with {', '.join(fused)})" if fused else "")
+    suspects = found.suspects if isinstance(found, Layer) else ()
+    text = found.name + (f" (fused with {', '.join(fused)})" if fused else "")
+    return text + (f", or an unmatched layer before it: {some(suspects, 5)}" if suspects else "")
 
 
 def row(found: Difference) -> list[str]:

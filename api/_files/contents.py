@@ -166,6 +166,8 @@ class Contents:
     tree: object = None
     """A checkpoint's own containers, so that a converted checkpoint can keep them."""
     max_shard_bytes: float | None = None
+    index_metadata: dict[str, object] = field(default_factory=dict)
+    """What an index of shards says besides the total size."""
 
 
 def as_path(path: object) -> Path:

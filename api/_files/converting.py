@@ -59,6 +59,8 @@ def convert_file(
     form = formats.for_writing(destination)
     order = None if layout is None else shapes.axis_order(layout, len(layout.split("->")[0].replace(" ", "")))
     contents = formats.read(source, info)
+    if contents.tree is not None and source.suffix.lower() == destination.suffix.lower() == ".bin":
+        form = formats.CHECKPOINTS[0]  # a hub's checkpoint stays one
     total, finished = sum(prod(entry.shape) for entry in contents.entries.values()), 0
     overflowed: dict[str, None] = {}
 
@@ -89,9 +91,10 @@ def convert_file(
                 f"converting in place would lose {some(contents.left_out)}. Write a new file."
             )
         notes.append(f"only tensors were written; left out: {some(contents.left_out)}")
-    if not form.has_metadata and (lost := sorted(contents.metadata.keys() - {"format"})):
-        notes.append(f"{form.name} files hold no metadata; left out: {some(lost)}")
-    formats.write(destination, contents)
+    held = {*contents.metadata} if not form.has_metadata else set()
+    if lost := sorted((held | {*(() if form is formats.SHARDED else contents.index_metadata)}) - {"format"}):
+        notes.append(f"{form.name} files cannot hold all the metadata; left out: {some(lost)}")
+    formats.write(destination, contents, form)
     if overflowed:
         notes.append(
             f"values beyond the range of {dtype} became infinite or were clipped in {some(overflowed)}"

@@ -80,6 +80,10 @@ def format_of(path: Path) -> Format | None:
 def _checkpoint_in(folder: Path) -> Path:
     for extension in (shards.SUFFIX, ".safetensors"):
         found = sorted(each for each in folder.iterdir() if each.name.lower().endswith(extension))
+        whole = folder / (
+            found[0].name[: -len(".index.json")] if extension == shards.SUFFIX and found else ""
+        )
+        found += [whole] * whole.is_file()  # an earlier or a later save, in one file
         if len(found) == 1:
             return found[0]
         if found:
@@ -114,8 +118,8 @@ def for_writing(path: Path) -> Format:
     return form
 
 
-def write(path: Path, contents: Contents) -> None:
-    form = for_writing(path)
+def write(path: Path, contents: Contents, form: Format | None = None) -> None:
+    form = form or for_writing(path)
     if form.holds_one and len(contents.entries) != 1:
         raise UnsupportedError(
             f"cannot write {str(path)!r}: {form.name} files hold one tensor, not {len(contents.entries)}. "

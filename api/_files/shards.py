@@ -28,6 +28,10 @@ def read(path: Path, read_shard: Callable[[Path], Contents]) -> Contents:
     if not isinstance(places, dict) or not all(isinstance(each, str) for each in places.values()):
         raise FileError("it has no 'weight_map' from tensor names to files, so it is no index of shards")
     contents, shards = Contents({}), {}
+    if isinstance(index.get("metadata"), dict):
+        contents.index_metadata = {
+            key: value for key, value in index["metadata"].items() if key != "total_size"
+        }
     for file in dict.fromkeys(places.values()):
         if Path(file).is_absolute() or ".." in Path(file).parts or file.lower().endswith(".json"):
             raise FileError(f"it names {file!r}, which is not a shard in the index's own folder")
@@ -64,5 +68,5 @@ def write(path: Path, contents: Contents) -> None:
         safetensors_files.write(path.with_name(file), Contents(entries, contents.metadata))
         places |= dict.fromkeys(entries, file)
     total = sum(entry.nbytes for entry in contents.entries.values())
-    index = {"metadata": {"total_size": total}, "weight_map": places}
+    index = {"metadata": {**contents.index_metadata, "total_size": total}, "weight_map": places}
     path.write_text(json.dumps(index, indent=2) + "\n", "utf-8")

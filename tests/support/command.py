@@ -7,6 +7,8 @@ import sys
 
 def command(*arguments, before=""):
     """`before` is Python code that runs first in the same process."""
+    # A shell's background job, which a test run may be, starts with Ctrl-C ignored.
+    before = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n{before}"
     code = f"{before}\nimport runpy\nrunpy.run_module('tensorway', run_name='__main__')"
     return [sys.executable, "-c", code, *map(str, arguments)]
 

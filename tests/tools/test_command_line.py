@@ -213,3 +213,26 @@ def test_doctor_tells_an_absent_framework_from_a_broken_one():
     assert "tensorway[torch]" in tensorway("doctor", before=NO_FRAMEWORKS).stdout
     Path("onnxruntime.py").write_text("raise OSError('libcudnn is missing')")
     assert "broken: libcudnn is missing" in tensorway("doctor", code=1, before=without("torch")).stdout
+
+
+def test_a_hubs_bin_converted_in_place_stays_a_checkpoint(tmp_path):
+    path = tmp_path / "learned.bin"
+    torch.save({"emb": torch.ones(2, 3)}, path)
+    tensorway("convert", path, path, "--dtype", "float16")
+    assert torch.load(path)["emb"].dtype == torch.float16
+
+
+def test_an_index_keeps_its_metadata_and_is_not_preferred_to_a_whole_file(tmp_path):
+    path = tmp_path / "model.safetensors.index.json"
+    tw.save(path, {"w": np.ones(2, np.float32)})
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"metadata": {"total_parameters": 2}}))
+    tensorway("convert", path, path, "--dtype", "float16")
+    assert json.loads(path.read_text())["metadata"] == {"total_parameters": 2, "total_size": 4}
+    assert "total_parameters" in str(as_json("convert", path, tmp_path / "model.safetensors")["notes"])
+    assert "Name one" in refusal("inspect", tmp_path)
+
+
+def test_a_small_checkpoint_cannot_claim_any_size(tmp_path):
+    torch.save({"w": torch.zeros(1).expand(10**6, 10**6)}, tmp_path / "w.pt")
+    with pytest.raises(tw.FileError, match="repeat"):
+        tw.load(tmp_path / "w.pt")

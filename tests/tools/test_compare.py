@@ -211,3 +211,20 @@ def test_names_stay_text_in_the_page_and_the_table():
     assert page.tags.count("circle") == 2
     assert name.replace("\x1b", "\\x1b") in page.text
     assert "\x1b" not in str(report)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_rounding_in_large_columns_does_not_excuse_small_ones(dtype, order):
+    random = np.random.default_rng(0)
+    a = np.c_[random.uniform(100, 640, (100, 4)), random.uniform(0.5, 1, (100, 2))].astype(dtype)
+    b = np.nextafter(a, dtype(1e4))
+    assert difference(a.transpose(order), b.transpose(order)).ok
+    b[7, 4] -= 0.1
+    assert difference(a.transpose(order), b.transpose(order)).out_of_tolerance == 1 / 600
+
+
+def test_nan_equals_nan_in_dates_and_records():
+    records = np.array([(NAN, 1)], "f4,i4")
+    assert tw.compare(*[{"a": records, "b": np.array(["NaT"], "M8[s]")}] * 2).ok
+    assert not difference(records, np.array([(NAN, 2)], "f4,i4")).ok

@@ -119,7 +119,7 @@ def test_the_lengths_to_check_can_be_chosen():
     report = tw.export_onnx(
         BRANCHES, torch.ones(4, 3), "m.onnx", dynamic_axes={0: "n"}, check_lengths={"n": [2, 5]}
     )
-    assert report.notes == ("Also checked at n=2 and 5.",)
+    assert report.notes == ("The export holds only up to n=5.", "Also checked at n=2 and 5.")
 
 
 def test_a_failed_check_names_the_layer():
@@ -153,3 +153,47 @@ def test_arguments_that_do_not_fit_are_refused(path, keywords, words):
     with pytest.raises(tw.TensorwayError, match=words):
         tw.export_onnx(nn.ReLU(), torch.ones(2, 3), path, **keywords)
     assert os.listdir() == []
+
+
+def test_an_export_is_checked_beyond_a_length_at_which_the_module_branches(tmp_path):
+    class Windowed(nn.Module):
+        def forward(self, x):
+            return (x[:, -64:] if x.shape[1] > 64 else x).mean(1)
+
+    arguments = Windowed(), torch.randn(2, 16), tmp_path / "m.onnx"
+    with pytest.raises(tw.ExportError, match="at tokens=65"):
+        tw.export_onnx(*arguments, dynamic_axes={1: "tokens"})
+    report = tw.export_onnx(*arguments, dynamic_axes={1: "tokens"}, check_lengths={"tokens": [64]})
+    assert "The export holds only up to tokens=64." in report.notes
+
+
+def test_a_padded_transformer_encoder_is_no_false_alarm(tmp_path):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
+    inputs = {
+        "src": torch.randn(2, 5, 8),
+        "src_key_padding_mask": torch.arange(5) >= torch.tensor([[5], [3]]),
+    }
+    assert tw.export_onnx(encoder, inputs, tmp_path / "m.onnx").ok
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_nan_alone_verifies_nothing(tmp_path):
+    with pytest.raises(tw.ExportError, match="all NaN"):
+        tw.export_onnx(nn.Linear(2, 2), torch.full((1, 2), torch.nan), tmp_path / "m.onnx")
+
+
+def test_an_unmatched_layer_before_a_divergence_is_named_as_a_suspect(tmp_path):
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.step, self.head = nn.Linear(4, 4), nn.Linear(4, 2)
+
+        def forward(self, x):
+            return self.head(self.step(self.step(x)))
+
+    module, x = Twice(), torch.ones(2, 4)
+    tw.export_onnx(module, x, tmp_path / "m.onnx")
+    module.step.weight.data += 0.3
+    report = tw.compare(module, tmp_path / "m.onnx", x, layers=True)
+    assert report.first_divergence.suspects == ("step#2", "step")
+    assert "or an unmatched layer before it" in str(report)
