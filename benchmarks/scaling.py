@@ -52,7 +52,7 @@ def main():
     )
 
     rows = []
-    for mebibytes in (1, 2, 3, 6, 24):
+    for mebibytes in (2, 4, 8, 24):
         names = {
             "tw": tw,
             "a": np.ones(mebibytes * 2**20 // 6 + 1, np.float32),

@@ -120,7 +120,7 @@ class Importer:
         is_tracked: Callable[[Any], bool] | None = None,
         backing: str | None = None,
         bounds: tuple[Callable[[Any], int], Callable[[Any], int]] | None = None,
-        pin: tuple[Callable[[Any], object], Callable[[Any], None]] | None = None,
+        pin: tuple[Callable[[Any], bool], Callable[[Any], object], Callable[[Any], None]] | None = None,
     ) -> None: ...
 
 class Operation(Enum):

@@ -75,7 +75,7 @@ class TorchBackend(BaseBackend[torch.Tensor]):
             complex_vetoes=(torch.Tensor.is_conj,),
             is_tracked=attrgetter("requires_grad"),
             bounds=(torch.UntypedStorage.nbytes, torch.UntypedStorage.data_ptr),
-            pin=(torch.Tensor.numpy, _pin),
+            pin=(torch.UntypedStorage.resizable, torch.Tensor.numpy, _pin),
         ),
     )
 

@@ -18,6 +18,8 @@ PyObject *parameter_names[kParameters], *tensor_target, *cast_verb;
 // Names are compared by identity: the compiler interns them, and any other spelling takes the slow path.
 bool read_arguments(PyObject* const* args, Py_ssize_t count, PyObject* names, PyObject** given) {
   if (count <= kTarget || count > kParameters) return false;
+  given[kValue] = args[kValue], given[kTarget] = args[kTarget];
+  if (count == 2 && !names) return true;
   std::copy_n(args, count, given);
   for (Py_ssize_t i = 0; names && i < PyTuple_GET_SIZE(names); ++i) {
     PyObject** name =

@@ -52,9 +52,12 @@ bool check_bounds(const Importer& importer, nb::handle value, nb::handle keeper,
   if (!view.inside(address, size)) return false;
   // Memory that came from tensorway is already fixed.
   if (!pins || importer.pin.is_none() || storage_of(view.storage).claim.owner != keeper.ptr()) return true;
-  const bool quick = view.dtype->numpy_own() && !is_tracked(importer, value);
-  call(PyTuple_GET_ITEM(importer.pin.ptr(), quick ? 0 : 1), value);
-  nb::setattr(keeper, bounds_name, make_storage(address, size, view.device, true, {}));
+  steps = &PyTuple_GET_ITEM(importer.pin.ptr(), 0);
+  // Most tensors are handed off once, so the note waits for a second time.
+  if (holds(steps[0], keeper))
+    call(steps[view.dtype->numpy_own() && !is_tracked(importer, value) ? 1 : 2], value);
+  else
+    nb::setattr(keeper, bounds_name, make_storage(address, size, view.device, true, {}));
   return true;
 }
 

@@ -46,8 +46,8 @@ struct Importer {
   nb::object is_tracked;          // value -> true if even its own framework gets a fresh alias
   nb::object backing;             // the attribute that may name an array whose memory it borrows
   nb::object bounds;              // keeper -> size and keeper -> address, to check the view against
-  // Two functions of the value that keep its memory from moving: a quick one for untracked values of
-  // NumPy's own dtypes, and one for any.
+  // keeper -> true if its memory may move, and two functions of the value that end that: a quick one
+  // for untracked values of NumPy's own dtypes, and one for any.
   nb::object pin;
 
   Importer(nb::handle route, nb::handle home, nb::dict dtypes, nb::tuple vetoes, nb::tuple complex_vetoes,

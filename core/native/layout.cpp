@@ -8,10 +8,13 @@ namespace {
 // Far above any machine's memory, and low enough that counts of bits fit in int64.
 constexpr int64_t kMaxBytes = int64_t{1} << 59;
 
+[[noreturn, gnu::noinline]] void fail_overflow() {
+  fail("ArgumentError", "the shape and strides overflow: a tensor may span at most 2**59 bytes");
+}
+
 int64_t bounded_product(int64_t a, int64_t b) {
   int64_t product;
-  if (__builtin_mul_overflow(a, b, &product) || product > kMaxBytes || product < -kMaxBytes)
-    fail("ArgumentError", "the shape and strides overflow: a tensor may span at most 2**59 bytes");
+  if (__builtin_mul_overflow(a, b, &product) || product > kMaxBytes || product < -kMaxBytes) fail_overflow();
   return product;
 }
 

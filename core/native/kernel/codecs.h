@@ -157,6 +157,15 @@ struct Channel : SmallInteger<uint8_t> {
   using Raw = Spaced<kApart>;
 };
 
+// int32, as the bits of a lane, rounded to odd.
+struct OddInt32 {
+  using Raw = float;
+  TW_INLINE static Floats decode(Floats raw) {
+    const Ints value = Ints(raw), sticky = (value | ((value & 0xff) + 0xff)) & ~0xff;
+    return to_floats((Bits(value) + (1 << 24)) >> 25 == 0 ? value : sticky);
+  }
+};
+
 struct Float32 {
   using Raw = float;
   TW_INLINE static Floats decode(Floats raw) { return raw; }

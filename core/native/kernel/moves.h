@@ -118,7 +118,7 @@ void transpose_strips(const uint8_t* from, uint8_t* to, Box box, int64_t first, 
       for (int64_t column = strip; column < strip + kStrip && column < last; column += kSide) {
         const int64_t c = std::min(column, last_column);
         const uint8_t* in = from + r * kSize + c * step;
-        if (row % kStrip == 0)
+        if (row % kStrip == 0 && (kStreams || row + kAhead < rows || strip + 2 * kStrip <= last))
           for (int i = 0; i < kSide; ++i)
             __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(in) + i * step + ahead), 0, 2);
         if constexpr (kStreams)
@@ -174,7 +174,7 @@ void transpose(const uint8_t* from, uint8_t* to, const Box& box) {
   for (int64_t p = 0; p < box.length[kPlanes]; ++p) {
     const uint8_t* in = from + p * box.from[kPlanes];
     uint8_t* out = to + p * box.to[kPlanes];
-    if (box.length[kRows] * size < 64 && !box.streams) {  // the source is read in order, or nearly
+    if (rows * size < 256 && !box.streams) {  // too short to be worth fetching ahead
       transpose_short<T, kSide>(in, out, box);
       continue;
     }

@@ -148,7 +148,7 @@ Plan::Plan(const Pipeline& pipeline, Nest nest) {
   planes = take(loops, columns.length < kShortRow ? source_step(rows) : 0);
   if (rows.step[kSource] == -in && source_step(columns) > in) flip(rows, start);
 
-  flat = columns.length < kShortRow;
+  flat = columns.length < (columns.step[kSource] == in ? kShortRow / 2 : kShortRow);
   for (int m = 0; m < maths; ++m)
     flat |= columns.step[kFirstMath + m] != 0 && columns.step[kFirstMath + m] != 1;
   bool spelled = false;

@@ -11,8 +11,8 @@
 namespace tw::kernel {
 namespace {
 
-// A thread repays its waking from about this many bytes, read and written. See docs/kernel.md.
-constexpr int64_t kBytesPerThread = 1 << 20;
+// A thread repays its waking from about this many bytes, read and written. See benchmarks/scaling.py.
+constexpr int64_t kBytesPerThread = 2 << 20;
 // Elements between two stages. Shorter blocks keep streamed writes and arithmetic going at the same time.
 constexpr int64_t kBlock = 512, kStreamedBlock = 256;
 
@@ -115,6 +115,15 @@ class Walker {
   void convert(const uint8_t* in, uint8_t* out, const Box& box, const int64_t* at) {
     const int64_t planes = box.length[kPlanes], rows = box.length[kRows], columns = box.length[kColumns];
     Terms terms[kMaxMaths] = {};
+    if (!plan_.flat && !plan_.streams && pipeline_.maths.empty() && pipeline_.stages.size() == 1) {
+      const Step step =
+          pipeline_.stages[0].step[false];  // on short rows, the rest would cost as much as this
+      for (int64_t p = 0; p < planes; ++p)
+        for (int64_t r = 0; r < rows; ++r)
+          step(in + p * box.from[kPlanes] + r * box.from[kRows],
+               out + p * box.to[kPlanes] + r * box.to[kRows], columns, terms[0]);
+      return;
+    }
     for (int64_t p = 0; p < planes; ++p)
       for (int64_t r = 0; r < rows; ++r) {
         for (size_t m = 0; m < pipeline_.maths.size(); ++m) {

@@ -14,8 +14,10 @@ namespace {
 template <typename From, typename To, To (*kFunction)(From)>
 TW_STEP(apply) {
   constexpr int64_t kGroup = TW_VECTOR_BYTES;
-  for (int64_t next = 0; count >= kGroup && next < count; next += kGroup) {
-    const int64_t first = std::min(next, count - kGroup);
+  // The second steps back to where the stores are aligned.
+  const int64_t skew = count > 4 * kGroup ? uintptr_t(out) % TW_VECTOR_BYTES / sizeof(To) : 0;
+  for (int64_t next = -skew; count >= kGroup && next < count; next += kGroup) {
+    const int64_t first = std::clamp<int64_t>(next, 0, count - kGroup);
 #pragma GCC unroll 4
     for (int64_t i = 0; i < kGroup; ++i) store(out, first + i, kFunction(load<From>(in, first + i)));
   }
@@ -36,6 +38,7 @@ TW_STEP(decode_float16) {
   for (; i + 16 <= count; i += 16)
     store(out + 4 * i, 0, _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(in + 2 * i)));
 #endif
+#pragma GCC unroll 4
   for (; i + 8 <= count; i += 8) store(out + 4 * i, 0, _mm256_cvtph_ps(load<__m128i>(in + 2 * i)));
   for (; i < count; ++i) store(out, i, _cvtsh_ss(load<uint16_t>(in, i)));
 }
@@ -46,6 +49,7 @@ TW_STEP(encode_float16) {
   for (; i + 16 <= count; i += 16)
     store(out + 2 * i, 0, _mm512_maskz_cvtps_ph(0xffff, load<__m512>(in + 4 * i), 0));
 #endif
+#pragma GCC unroll 4
   for (; i + 8 <= count; i += 8) store(out + 2 * i, 0, _mm256_cvtps_ph(load<__m256>(in + 4 * i), 0));
   for (; i < count; ++i) store<uint16_t>(out, i, _cvtss_sh(load<float>(in, i), 0));
 }

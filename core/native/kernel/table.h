@@ -85,6 +85,7 @@ void add_math(Loops& loops, Kind kind) {
 template <typename T>
 void add_small_integer(Loops& loops, Kind kind) {
   loops.cast[kFloat32][kind] = kEncode<SmallInteger<T>>;
+  loops.cast[kBFloat16][kind] = through_floats<BFloat16, kOperations, SmallInteger<T>>;
 #ifdef TW_X86
   loops.cast[kFloat64][kind] = truncate<double, T>;
 #endif
@@ -125,6 +126,7 @@ Loops make_loops(const char* name) {
   loops.to_odd[kFloat64] = apply<double, float, double_to_odd>;
 
   // The usual ends are fused with their cast.
+  loops.cast[kInt32][kBFloat16] = through_floats<OddInt32, kOperations, BFloat16>;
   add_small_integer<int8_t>(loops, kInt8);
   add_small_integer<uint8_t>(loops, kUInt8);
   add_small_integer<int16_t>(loops, kInt16);

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
@@ -31,6 +32,11 @@ class Pool {
     work();
     lock.lock();
     openings_ = 0;
+    lock.unlock();
+    // The helpers are on their last tiles, which take less time than it would to sleep and be woken.
+    const auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+    while (active_ && std::chrono::steady_clock::now() < patience) std::this_thread::yield();
+    lock.lock();
     finished_.wait(lock, [this] { return active_ == 0; });
     work_ = nullptr;
   }
@@ -67,7 +73,8 @@ class Pool {
   std::mutex mutex_;
   std::condition_variable opened_, finished_;
   const std::function<void()>* work_ = nullptr;
-  int size_ = 0, openings_ = 0, active_ = 0;
+  int size_ = 0, openings_ = 0;
+  std::atomic<int> active_ = 0;
 };
 
 // Never destroyed, since its threads outlive main. A forked child has none of them, and starts anew.
