@@ -46,6 +46,11 @@ class Requirements:
         return self.info.mem_size
 
 
+def home(view: View) -> Device:
+    """Where new memory for the view's values goes. That for pinned memory is ordinary."""
+    return CPU if view.device.on_host else view.device
+
+
 def allocatable(size: int) -> int:
     if size > _MAX_BYTES:
         raise OutOfMemoryError(f"cannot allocate {size} bytes")
@@ -113,7 +118,7 @@ def bytes_of(buffer: Any) -> View:
         raise ArgumentError(
             f"the buffer must be plain, contiguous bytes, and this {type_name(buffer)} is not"
         )
-    raw = _native.review(view, [view.nbytes], dtypes.uint8)
+    raw = shapes.as_bytes(view)
     return raw if raw.size == raw.buffer.size else narrowed(raw, raw.buffer)
 
 

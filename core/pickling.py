@@ -30,11 +30,11 @@ def reduce(kind: str, /, **fields: object) -> tuple[Any, ...]:
     return restore, (VERSION, kind, fields)
 
 
-def record(cls: _Restorer) -> _Restorer:
+def record(cls: _Restorer, reducer: Callable[..., tuple[Any, ...]] = reduce) -> _Restorer:
     """Pickles a dataclass by its fields' names, so that a later release can add fields with defaults."""
 
     def by_name(self: Any) -> tuple[Any, ...]:
-        return reduce(
+        return reducer(
             cls.__name__, **{each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
         )
 

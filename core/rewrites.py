@@ -13,10 +13,6 @@ from tensorway.core.quant import Quant
 from tensorway.core.reasons import Reason, reasons_for
 
 
-def _home(view: View) -> Device:
-    return CPU if view.device.on_host else view.device
-
-
 def construct(info: TensorInfo | None, array: object, tensor: object, where: Device | None) -> View:
     """The memory of `Tensor(info, array, tensor, device=where)`."""
     if tensor is not None or (info is None and array is not None):
@@ -51,12 +47,12 @@ def _laid_out(given: View, info: TensorInfo, where: Device | None) -> View:
         reasons.append(
             Reason(f"its byte strides are {given.stride}, and the info's are {info.stride}", "stride")
         )
-    if where not in (None, given.device, _home(given)):
+    if where not in (None, given.device, memory.home(given)):
         reasons.append(Reason(f"it moves from {given.device} to {where}", "device", asked=True))
     if not reasons:
         return memory.place(given, info)
     copies.check("the info", reasons, info.nbytes)
-    fresh = memory.allocate(info, where or _home(given))
+    fresh = memory.allocate(info, where or memory.home(given))
     writes.copy_to(
         given, writes.writable(registry.backend("tensorway").adopt(memory.place(fresh, want))), reasons
     )
@@ -69,7 +65,7 @@ def astype(tensor: View, dtype: DTypeLike, convert: bool, quant: Quant | None) -
     if quant is not None:
         info = info.replace(quant=quant)
     if not handoff.flag(convert, "convert"):
-        return memory.allocate(info, _home(source))
+        return memory.allocate(info, memory.home(source))
     return writes.converted(tensor, source, info, ("Tensor.astype", dtype, quant, True))
 
 
@@ -79,7 +75,7 @@ def clone(source: View, auto_copy: bool) -> View:
     senseless = overlaps(info) or (
         info.is_contiguous and not source._info and info.mem_size > source.buffer.size
     )
-    fresh = memory.allocate(info.ascontiguous() if senseless else info, _home(source))
+    fresh = memory.allocate(info.ascontiguous() if senseless else info, memory.home(source))
     if handoff.flag(auto_copy, "auto_copy"):
         writes.copy_to(source, fresh, writes.called("Tensor.clone"))
     return fresh

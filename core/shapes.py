@@ -10,7 +10,7 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from tensorway.core import _native
+from tensorway.core import _native, dtypes
 from tensorway.core._native import Layout, Trait, View
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import ArgumentError
@@ -108,6 +108,11 @@ def axis_order(layout: str, rank: int, labels: str | None = None) -> Shape:
 def labels_conflict(a: str | None, b: str | None) -> bool:
     """Whether some letter is at different places in the two."""
     return bool(a and b and any(letter in b and b.index(letter) != at for at, letter in enumerate(a)))
+
+
+def as_bytes(dense: View) -> View:
+    """The bytes of a contiguous view, as one run of uint8."""
+    return _native.review(dense, [dense.nbytes], dtypes.uint8)
 
 
 def permuted_if_dense(view: View, order: Sequence[int]) -> View | None:

@@ -6,7 +6,7 @@ import pickle
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from tensorway.core import _native, dtypes, memory, pickling, registry, shapes, writes
+from tensorway.core import _native, memory, pickling, registry, shapes, writes
 from tensorway.core._native import Storage, View
 from tensorway.core.errors import ExchangeError, UnsupportedError
 from tensorway.core.info import TensorInfo, create, stored_fields
@@ -44,7 +44,7 @@ def reduce(tensor: Tensor, protocol: int) -> tuple[Any, ...]:
     # Strides that were given in an info are kept. Those of a view say only where it was cut from.
     if tensor._info is None or shapes.may_overlap_itself(View(tensor)):
         info = info.ascontiguous()
-    raw = _native.to_ndarray(_native.review(view, [view.nbytes], dtypes.uint8))
+    raw = _native.to_ndarray(shapes.as_bytes(view))
     data = pickle.PickleBuffer(raw.data) if protocol >= 5 else bytearray(raw.data)
     return pickling.reduce("Tensor", **stored_fields(info), data=data)
 

@@ -22,7 +22,6 @@ from tensorway.core import (
 from tensorway.core import meaning as meanings
 from tensorway.core._native import Program, Trait, View
 from tensorway.core.copies import Request
-from tensorway.core.device import CPU
 from tensorway.core.errors import ArgumentError, type_name
 from tensorway.core.info import TensorInfo, info_of, mismatch
 from tensorway.core.meaning import PLAIN
@@ -128,7 +127,7 @@ def into(
 
 def converted(tensor: View, source: View, info: TensorInfo, request: Request) -> View:
     """New dense memory, on the source's device, with its values. `source` is the tensor, or it relabelled."""
-    fresh = memory.allocate(info, CPU if source.device.on_host else source.device, filled=True)
+    fresh = memory.allocate(info, memory.home(source), filled=True)
     _native.describe(fresh, info._meaning)
     if program := cast_to(source, fresh, called(str(request[0]))):
         _native.remember(

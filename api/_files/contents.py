@@ -128,9 +128,7 @@ def _storage(value: object) -> handoff.Borrowed:
     view = source.view
     if view._meaning is None:
         return source
-    return handoff.Borrowed(
-        None, None, _native.review(view, _native.storage_shape(view), view.dtype, view.stride)
-    )
+    return handoff.Borrowed(None, None, _native.review(view, view.shape, view.dtype, view.stride))
 
 
 def _is_flat(view: View) -> bool:
@@ -138,7 +136,7 @@ def _is_flat(view: View) -> bool:
 
 
 def bytes_of(dense: View) -> memoryview:
-    return _native.to_ndarray(_native.review(dense, [dense.nbytes], dtypes.uint8)).data
+    return _native.to_ndarray(shapes.as_bytes(dense)).data
 
 
 def element_type(name: str, dtype: np.dtype[Any]) -> DType | np.dtype[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorway.core import _native, copies, dtypes, handoff, registry, sources
+from tensorway.core import _native, copies, dtypes, handoff, registry, shapes, sources
 from tensorway.core._native import Trait, View
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import UnsupportedError, type_name
@@ -164,7 +164,7 @@ def to_binary(value: Tensor | Array) -> memoryview:
     if gaps := reasons_for(value, Trait.NOT_DENSE):
         copies.check("the message", gaps, value.nbytes)
         value = handoff.hand_off(value, TENSORS, copy=gaps[0])
-    return _native.to_ndarray(_native.review(value, [value.nbytes], dtypes.uint8)).data.toreadonly()
+    return _native.to_ndarray(shapes.as_bytes(value)).data.toreadonly()
 
 
 def to_json(value: Tensor | Array) -> list[Any]:

@@ -3,7 +3,6 @@
 Naming one in this package makes a receiver import it, and so learn its kinds. It must never move.
 """
 
-import dataclasses
 from typing import Any, TypeVar
 
 from tensorway.core import pickling
@@ -20,11 +19,4 @@ def reduce(kind: str, /, **fields: object) -> tuple[Any, ...]:
 
 
 def record(cls: _Record) -> _Record:
-    """As the core's `record`."""
-
-    def by_name(self: Any) -> tuple[Any, ...]:
-        names = (each.name for each in dataclasses.fields(self))
-        return reduce(cls.__name__, **{name: getattr(self, name) for name in names})
-
-    setattr(cls, "__reduce__", by_name)  # noqa: B010
-    return pickling.restorer(cls.__name__)(cls)
+    return pickling.record(cls, reduce)
