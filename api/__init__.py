@@ -1,4 +1,4 @@
-"""Move tensors and models between NumPy, PyTorch and ONNX Runtime, safely and without copies."""
+"""Move tensors and models between NumPy, PyTorch, ONNX Runtime and others, safely and without copies."""
 
 import importlib as _importlib
 import typing as _typing
@@ -67,6 +67,7 @@ from tensorway.core.errors import (
     NoSuchOutputError,
     OutOfMemoryError,
     OutOfRangeError,
+    PluginError,
     TensorwayError,
     UnsupportedError,
 )
@@ -105,6 +106,7 @@ __all__ = [
     "OutOfMemoryError",
     "OutOfRangeError",
     "Outputs",
+    "PluginError",
     "Quant",
     "Reason",
     "Report",
@@ -164,9 +166,10 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from tensorway import serving as serving
+    from tensorway import testing as testing
 else:
 
     def __getattr__(name):
-        if name == "serving":  # loaded on first use: most programs never need it
-            return _importlib.import_module("tensorway.serving")
+        if name in ("serving", "testing"):  # loaded on first use: most programs never need them
+            return _importlib.import_module(f"tensorway.{name}")
         raise AttributeError(f"module 'tensorway' has no attribute {name!r}")

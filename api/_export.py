@@ -112,7 +112,7 @@ class _Example:
         own = calls.tensors_of(self.values)
         self.names = _names("input", names, list(own))
         self.tensors = dict(zip(self.names, own.values(), strict=True))
-        self._shapes = {name: handoff.borrow(each).view.shape for name, each in self.tensors.items()}
+        self._shapes = {name: handoff.describe(each).view.shape for name, each in self.tensors.items()}
         self.axes: dict[str, dict[int, str]] = {name: {} for name in self.names}
         self.lengths: dict[str, int] = {}
         if dynamic is not None and not isinstance(dynamic, Mapping):

@@ -155,7 +155,7 @@ def describe(feeds: dict[Any, Any]) -> str:
     parts = []
     for name, value in feeds.items():
         try:
-            view = handoff.borrow(value).view
+            view = handoff.describe(value).view
             parts.append(f"{name}: {view.dtype}{list(view.shape)}")
         except TensorwayError:
             parts.append(f"{name}: {type(value).__name__}")

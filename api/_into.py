@@ -42,7 +42,7 @@ class Destinations:
         inputs = []
         for leaf in containers.tensors_in(feeds):
             with suppress(UnsupportedError):  # strings and sequences
-                inputs.append(handoff.borrow(leaf).view)
+                inputs.append(handoff.describe(leaf).view)
         return {
             name: view
             for name, view in self.views.items()

@@ -30,14 +30,14 @@ from tensorway.core.runtime import Runner, ValueInfo
 class Model:
     """A model that takes any framework's tensors and answers in the same framework.
 
-    source: an ONNX path, bytes or ModelProto, an InferenceSession, a torch.nn.Module, or an
-        ExportedProgram or the path of its .pt2 file.
-    runtime: "ort" or "torch"; by default the source's own.
+    source: an ONNX path, bytes or ModelProto, an InferenceSession, a torch.nn.Module, an
+        ExportedProgram or the path of its .pt2 file, or an OpenVINO model or the path of its .xml file.
+    runtime: "ort", "torch" or "openvino"; by default the source's own.
     device: where it runs. One that the runtime cannot use is an error.
     returns: the outputs' framework; by default that of the first input.
     cast_inputs: cast inputs to the dtypes that the model declares, rather than refuse them.
     check_dims: require that one symbolic dimension has one length across the inputs.
-    options: for the runtime. ONNX Runtime takes a SessionOptions or a dict.
+    options: for the runtime. ONNX Runtime takes a SessionOptions or a dict, and OpenVINO a dict.
     trusted: allow a .pt2 file, whose loading can run any code that its author put in it.
 
     Calls are thread-safe, and each call's outputs are the caller's to keep.
@@ -72,7 +72,8 @@ class Model:
             self._attach(chosen.load(source, self._device, options))
         except ModelError as error:
             path = os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
-            if cause := mistaken_identity(path, os.path.splitext(path)[1].lower() if is_program else ".onnx"):
+            extension = os.path.splitext(path)[1].lower() if registry.file_owner(source) else ".onnx"
+            if cause := mistaken_identity(path, extension):
                 raise ModelError(f"cannot load the model {path!r}: {cause}") from error
             raise
 

@@ -98,6 +98,7 @@ class Exporter:
         refuses: int,
         keeper: Callable[[Any], object] | None = None,
         wrapper: tuple[type, *tuple[str, ...]] | None = None,
+        stream: object = None,
     ) -> None: ...
     def adopt(self, view: View, /) -> Any:
         """The view as the framework's value, unchecked."""
@@ -192,7 +193,12 @@ def review(
 def as_cpu(view: View, /) -> View:
     """The view, with pinned memory labelled as the CPU's."""
 
-def owner(view: View, /) -> Any: ...
+def owner(view: View, /) -> Any:
+    """What keeps the memory alive, under any number of Storages."""
+
+def reown(view: View, owner: object, /) -> View:
+    """The view on a new Storage of the same span. `owner` must keep the old one alive."""
+
 def is_allocated(view: View, /) -> bool:
     """Whether tensorway allocated its storage, on the host."""
 

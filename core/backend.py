@@ -11,6 +11,7 @@ from tensorway.core._native import Exporter, Importer, View
 from tensorway.core.device import CPU, Device, DeviceLike
 from tensorway.core.dtypes import DType, DTypeLike
 from tensorway.core.errors import ArgumentError, DeviceError, UnsupportedError, type_name
+from tensorway.core.handoff import Scattered
 from tensorway.core.reasons import Reason, reasons_for
 from tensorway.core.shapes import ENCODINGS, Shape, ShapeLike
 
@@ -64,12 +65,16 @@ class BaseBackend(ABC, Generic[Native]):
     def owns(self, value: object) -> bool: ...
 
     @abstractmethod
-    def borrow(self, value: Native) -> View:
+    def borrow(self, value: Native) -> View | Scattered:
         """The value's memory as it lies, with any encodings noted. It reads no data."""
 
     @abstractmethod
     def adopt(self, view: View) -> Native:
         """A value on the memory of a view that has no obstacles."""
+
+    def rebuilds(self, dtype: DType) -> Reason | None:
+        """Why `adopt` copies elements of this dtype into a form of the framework's own, if it does."""
+        return None
 
     def is_plain(self, value: Native) -> bool:
         """Whether the value itself can stand for the result of a hand-off to its own framework."""

@@ -43,6 +43,10 @@ class MissingFrameworkError(TensorwayError, ModuleNotFoundError):
     """A framework is not installed. The message names the extra that brings it."""
 
 
+class PluginError(TensorwayError, RuntimeError, ImportError):
+    """A third party's backend cannot be loaded, or broke the protocol. The message names its package."""
+
+
 class ModelError(TensorwayError, RuntimeError, ValueError):
     """A model cannot be loaded, or failed while it ran."""
 

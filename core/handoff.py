@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -29,6 +30,17 @@ _COPY_TRUE = Reason("copy=True was passed", "copy", asked=True)
 _BUILT = Reason("it is built from Python values", "python_values", asked=True)
 
 
+@dataclass(frozen=True, slots=True)
+class Scattered:
+    """What a backend borrows from a value whose elements no strides describe: chunks, or single bits."""
+
+    reason: Reason
+    shape: Shape
+    dtype: DType
+    gather: Callable[[np.ndarray[Any, Any]], object]
+    """Writes the elements into a dense array of that shape and dtype."""
+
+
 @dataclass(slots=True)
 class Borrowed:
     """A value, its backend if it has one, and a view of its memory."""
@@ -36,20 +48,40 @@ class Borrowed:
     value: Any
     backend: BaseBackend[Any] | None
     view: View
+    scattered: Scattered | None = None
+    """If set, the view is new memory that holds nothing until `gather` has run."""
+
+    def gather(self) -> None:
+        if self.scattered:
+            self.scattered.gather(_native.to_ndarray(self.view))
 
 
-def borrow(value: object, wanted: DType | None = None) -> Borrowed:
-    """`wanted` is the dtype that Python numbers are on their way to."""
+def describe(value: object, wanted: DType | None = None, cuts: bool = True) -> Borrowed:
+    """Reads no tensor's data. `wanted` and `cuts` are for Python numbers: see `sources.from_python`."""
     if isinstance(value, Borrowed):
         return value
     backend = registry.backend_of(value)
-    if backend is not None:
-        view = backend.borrow(value)
-    elif isinstance(value, sources.PYTHON_VALUES):
-        view = sources.from_array(sources.from_python(value, wanted))
-    else:
-        view = sources.borrow(value)
-    return Borrowed(value, backend, view)
+    if backend is None:
+        if isinstance(value, sources.PYTHON_VALUES):
+            return Borrowed(value, None, sources.from_array(sources.from_python(value, wanted, cuts)))
+        return Borrowed(value, None, sources.borrow(value))
+    found = backend.borrow(value)
+    if not isinstance(found, Scattered):
+        return Borrowed(value, backend, found)
+    encoding = Trait.UNPACKED if found.dtype.bits < 8 else 0
+    return Borrowed(value, backend, _native.allocate(found.shape, found.dtype, None, encoding), found)
+
+
+def borrow(value: object, wanted: DType | None = None, cuts: bool = True) -> Borrowed:
+    """As `describe`, for a caller that reads the view: a scattered value is gathered now."""
+    source = describe(value, wanted, cuts)
+    if source.scattered is None:
+        return source
+    reasons, nbytes = [source.scattered.reason], source.view.buffer.size
+    copies.check("tensorway", reasons, nbytes)
+    source.gather()
+    copies.record(reasons, nbytes)
+    return Borrowed(None, None, source.view)
 
 
 @dataclass(slots=True)
@@ -78,6 +110,9 @@ class Plan(Generic[Native]):
 
     def _result(self, request: Request | None) -> Native:
         source, view, move = self.source, self.view, self.move
+        if source.scattered and self.reasons:
+            source.gather()
+            source = Borrowed(None, None, view)
         if not self.rewrite and not move and source.backend is not None:
             if source.backend is not self.target:
                 source.backend.pin(source.value)
@@ -140,7 +175,7 @@ def plan(
     will_not_write: bool = False,
 ) -> Plan[Native]:
     """Decides how `value` reaches `target`, reading no data. A Reason for `copy` forces a copy."""
-    source = borrow(value, dtype)
+    source = describe(value, dtype)
     view = source.view
     meaning = view._meaning
     dtype = dtype or view.dtype
@@ -181,14 +216,22 @@ def plan(
     target.require(dtype, result_shape)
 
     move = placement.plan_move(view.device, device, source.backend, target)
+    at_home = source.backend is target and view is source.view
+    if source.scattered and at_home and not (work or move or copy) and target.is_plain(source.value):
+        return Plan(source, target, view, dtype, order, result_shape, meaning, False, None, [], 0)
+    # Copies that a framework makes, on the way out of it or into it.
+    theirs = [source.scattered.reason] if source.scattered else []
+    if view.size and (rebuilt := target.rebuilds(dtype)):
+        theirs.append(rebuilt)
+    reasons: list[Reason] = []
     if move is None:
         # Handing a value back to its own framework gives nobody a new way to write to it.
-        trusted = will_not_write or (source.backend is target and view is source.view)
+        trusted = will_not_write or at_home
         work += [each for each in target.obstacles(view) if not (trusted and each.kind == "read_only")]
         if source.backend is None and isinstance(source.value, sources.PYTHON_VALUES):
             work.append(_BUILT)
         if copy:
-            work.append(copy if isinstance(copy, Reason) else _COPY_TRUE)
+            (reasons if theirs else work).append(copy if isinstance(copy, Reason) else _COPY_TRUE)
     else:
         work += move.obstacles(view, dtype, result_shape, target)
     if work and not view.device.on_host and not (move and move.device.on_host):
@@ -201,10 +244,13 @@ def plan(
     if work:
         encoding = encoding_for(dtype, target)
         nbytes = prod(result_shape) if encoding else Layout(result_shape, dtype, None).nbytes
-    reasons = [*work]
+    reasons = [*work, *theirs, *reasons]
     if move:
         reasons.append(Reason(f"it moves from {view.device} to {move.device}", "device", asked=True))
         nbytes += nbytes if work and view.device.on_host else view.nbytes
+    if theirs:
+        nbytes += view.size * (dtype.numpy.itemsize * (len(theirs) - bool(source.scattered)))
+        nbytes += source.view.buffer.size if source.scattered else 0
     if producer_copy := reasons_for(source.view, Trait.PRODUCER_COPY):
         reasons += producer_copy
         nbytes += view.nbytes

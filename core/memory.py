@@ -113,8 +113,9 @@ def bytes_of(buffer: Any) -> View:
         return narrowed(raw, (buffer, raw))
     if not isinstance(buffer, bytes | bytearray) and not containers.is_tensor(buffer):
         raise ArgumentError(f"a {type_name(buffer)} is not a buffer")
-    view = handoff.borrow(buffer).view
-    if _native.traits(view) & (Trait.NOT_DENSE | shapes.ENCODINGS):
+    found = handoff.describe(buffer)
+    view = found.view
+    if found.scattered or _native.traits(view) & (Trait.NOT_DENSE | shapes.ENCODINGS):
         raise ArgumentError(
             f"the buffer must be plain, contiguous bytes, and this {type_name(buffer)} is not"
         )

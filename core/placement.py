@@ -39,6 +39,7 @@ class Move:
                 )
             value = self.carrier.receive(view)
         moved = self.carrier.borrow(self.carrier.transfer(value, self.device))
+        assert isinstance(moved, View)
         _native.describe(moved, view._meaning)
         return moved
 

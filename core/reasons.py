@@ -57,6 +57,8 @@ _WORDS: dict[str, Callable[[View], str]] = {
     "producer_copy": lambda _: "its DLPack producer made a copy",
 }
 _TRAITS = [(getattr(Trait, kind.upper()), kind, say) for kind, say in _WORDS.items()]
+KINDS = {kind: trait for trait, kind, _ in _TRAITS}
+"""Each trait, by the `kind` of its Reason."""
 
 
 def reasons_for(view: View, traits: int) -> list[Reason]:

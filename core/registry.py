@@ -5,11 +5,12 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from tensorway.core import _native
+from tensorway.core import _native, plugins
 from tensorway.core.errors import ArgumentError, MissingFrameworkError, UnsupportedError, type_name
 
 if TYPE_CHECKING:
@@ -28,10 +29,16 @@ class Adapter:
     module: str
     framework: str
     """The framework's top-level module. It is also accepted as the backend's name."""
+    packages: tuple[str, ...] = ()
+    """Other top-level modules that define the framework's types."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """Defaults that are set if tensorway is the first to import the framework."""
     opens_files: bool = False
     """Whether it runs the sources that belong to no runtime: paths, bytes and protos."""
+    models: tuple[str, ...] = ()
+    """The extensions of its own model files that hold only data."""
     programs: tuple[str, ...] = ()
-    """The extensions of its own model files, whose loading can run code."""
+    """The extensions of those whose loading can run code."""
     checkpoints: tuple[str, ...] = ()
     """The extensions of its own tensor files, which its CHECKPOINTS reads and writes."""
 
@@ -42,6 +49,16 @@ ADAPTERS = (
         "torch", "tensorway.adapters.torch", "torch", programs=(".pt2",), checkpoints=(".pt", ".pth", ".ckpt")
     ),
     Adapter("ort", "tensorway.adapters.ort", "onnxruntime", opens_files=True),
+    Adapter("jax", "tensorway.adapters.jax", "jax", packages=("jaxlib",)),
+    Adapter(
+        "openvino",
+        "tensorway.adapters.openvino",
+        "openvino",
+        environment={"OPENVINO_TELEMETRY_OPTOUT": "1"},  # importing 2026.5 reports to its maker
+        models=(".xml",),
+    ),
+    Adapter("arrow", "tensorway.adapters.arrow", "pyarrow"),
+    Adapter("cupy", "tensorway.adapters.cupy", "cupy"),
 )
 
 _BY_NAME: dict[str, BaseBackend[Any]] = {}
@@ -55,19 +72,33 @@ def register(new: BaseBackend[Any], *other_names: str) -> None:
             _native.exporters[name] = new.exporter
     if FAST_PATH:
         _native.importers.update(new.importers)
+    forget_types()
+
+
+def forget_types() -> None:
     _BY_TYPE.clear()
 
 
-def loaded() -> list[BaseBackend[Any]]:
+def _own() -> list[BaseBackend[Any]]:
     return list(dict.fromkeys(list(_BY_NAME.values())))
 
 
-def _adapter(name: object, what: str) -> Adapter:
-    for adapter in ADAPTERS:
-        if isinstance(name, str) and name in (adapter.name, adapter.framework):
-            return adapter
-    known = dict.fromkeys([*(adapter.name for adapter in ADAPTERS), *_BY_NAME])
-    raise ArgumentError(f"unknown {what} {name!r}. The backends are: {', '.join(known)}.")
+def loaded() -> list[BaseBackend[Any]]:
+    return [*_own(), *plugins.loaded()]
+
+
+def _find_adapter(name: object) -> Adapter | None:
+    known = (each for each in ADAPTERS if isinstance(name, str) and name in (each.name, each.framework))
+    return next(known, None)
+
+
+def is_built_in(name: str) -> bool:
+    return name in _BY_NAME or _find_adapter(name) is not None
+
+
+def _unknown(name: object, what: str) -> ArgumentError:
+    known = dict.fromkeys([*(adapter.name for adapter in ADAPTERS), *_BY_NAME, *plugins.installed()])
+    return ArgumentError(f"unknown {what} {name!r}. The backends are: {', '.join(known)}.")
 
 
 def require(package: str, user: str, extra: str) -> ModuleType:
@@ -82,6 +113,9 @@ def require(package: str, user: str, extra: str) -> ModuleType:
 
 
 def _load(adapter: Adapter) -> ModuleType:
+    if adapter.framework not in sys.modules:
+        for name, value in adapter.environment.items():
+            os.environ.setdefault(name, value)
     require(adapter.framework, f"the {adapter.name!r} backend", adapter.name)
     module = importlib.import_module(adapter.module)
     if adapter.name not in _BY_NAME:
@@ -91,9 +125,11 @@ def _load(adapter: Adapter) -> ModuleType:
 
 def _home(value: object) -> ModuleType | None:
     """The adapter of the framework that defines this value's type or a base of it."""
-    packages = {str(base.__module__).partition(".")[0] for base in type(value).__mro__}
+    packages = plugins.packages_of(value)
     for adapter in ADAPTERS:
-        if adapter.framework in packages and sys.modules.get(adapter.framework):
+        if not packages.isdisjoint((adapter.framework, *adapter.packages)) and sys.modules.get(
+            adapter.framework
+        ):
             return _load(adapter)
     return None
 
@@ -101,8 +137,12 @@ def _home(value: object) -> ModuleType | None:
 def backend(name: str) -> BaseBackend[Any]:
     if isinstance(name, str) and name in _BY_NAME:
         return _BY_NAME[name]
-    found: BaseBackend[Any] = _load(_adapter(name, "backend")).BACKEND
-    return found
+    if adapter := _find_adapter(name):
+        found: BaseBackend[Any] = _load(adapter).BACKEND
+        return found
+    if isinstance(name, str) and (plugin := plugins.named(name)):
+        return plugin
+    raise _unknown(name, "backend")
 
 
 def backend_of(value: object) -> BaseBackend[Any] | None:
@@ -111,7 +151,7 @@ def backend_of(value: object) -> BaseBackend[Any] | None:
     except KeyError:
         pass
     _home(value)
-    found = next((each for each in loaded() if each.owns(value)), None)
+    found = next((each for each in _own() if each.owns(value)), None) or plugins.owner(value)
     if len(_BY_TYPE) > 1024:  # classes made on the fly must not pile up
         _BY_TYPE.clear()
     _BY_TYPE[type(value)] = found
@@ -124,21 +164,32 @@ def framework_dtype(value: object) -> DType | None:
 
 
 def runtime(name: str) -> Runtime:
-    found: Runtime | None = getattr(_load(_adapter(name, "runtime")), "RUNTIME", None)
+    adapter = _find_adapter(name)
+    if adapter is None and not (isinstance(name, str) and name in plugins.installed()):
+        raise _unknown(name, "runtime")
+    found: Runtime | None = getattr(adapter and _load(adapter), "RUNTIME", None)
     if found is None:
         raise UnsupportedError(f"{name} holds tensors but does not run models")
     return found
 
 
 def checkpoints(name: str) -> Checkpoints:
-    found: Checkpoints = _load(_adapter(name, "backend")).CHECKPOINTS
+    found: Checkpoints = _load(next(each for each in ADAPTERS if each.name == name)).CHECKPOINTS
     return found
 
 
+def _path(source: object) -> str:
+    return os.fsdecode(source).lower() if isinstance(source, str | os.PathLike) else ""
+
+
 def program_owner(source: object) -> str | None:
+    """The runtime of the model file at this path, if loading it can run code."""
+    return next((each.name for each in ADAPTERS if _path(source).endswith(each.programs)), None)
+
+
+def file_owner(source: object) -> str | None:
     """The runtime whose own kind of model file this path names."""
-    path = os.fsdecode(source).lower() if isinstance(source, str | os.PathLike) else ""
-    return next((adapter.name for adapter in ADAPTERS if path.endswith(adapter.programs)), None)
+    return next((each.name for each in ADAPTERS if _path(source).endswith(each.models + each.programs)), None)
 
 
 def runtime_of(source: object) -> Runtime:
@@ -146,11 +197,11 @@ def runtime_of(source: object) -> Runtime:
     found: Runtime | None = getattr(_home(source), "RUNTIME", None)
     if found is not None:
         return found
-    if owner := program_owner(source):
+    if owner := file_owner(source):
         return runtime(owner)
     if isinstance(source, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(source, "graph"):
         return runtime(next(adapter.name for adapter in ADAPTERS if adapter.opens_files))
     raise UnsupportedError(
         f"a {type_name(source)} is not a model. Pass an ONNX path, bytes or ModelProto, "
-        "an InferenceSession, a torch.nn.Module or a .pt2 program."
+        "an InferenceSession, a torch.nn.Module, a .pt2 program or an OpenVINO model."
     )

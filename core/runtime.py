@@ -142,7 +142,7 @@ class Checkpoints(Protocol):
 
 def typed_source(value: object, dtype: DType, cast: bool) -> Borrowed:
     """Borrows the value for an input that declares a dtype, and checks that it may become that dtype."""
-    source = handoff.borrow(value, dtype)
+    source = handoff.describe(value, dtype, cuts=cast)
     given = source.view.dtype
     if given is dtype or cast:
         return source

@@ -106,8 +106,11 @@ def from_dlpack(value: Any) -> View:
     return view
 
 
-def from_python(value: Any, wanted: DType | None = None) -> np.ndarray[Any, Any]:
-    """Nested lists or a scalar, in a dtype that holds them exactly, or as nearly as `wanted` needs."""
+def from_python(value: Any, wanted: DType | None = None, cuts: bool = True) -> np.ndarray[Any, Any]:
+    """Nested lists or a scalar, in a dtype that holds them exactly, or as nearly as `wanted` needs.
+
+    Without `cuts`, a fraction is kept where a cast to `wanted` would drop it, so that `fits` sees it.
+    """
     kinds = _leaf_types(value)
     if any(is_masked(kind) for kind in kinds):
         raise UnsupportedError("the list holds masked arrays, whose masks would be lost. Fill them first.")
@@ -129,6 +132,9 @@ def from_python(value: Any, wanted: DType | None = None) -> np.ndarray[Any, Any]
             return array.astype(np.float64, copy=False)
     if all(integers) or (numeric and wanted in dtypes.INTEGERS and not (abs(array) < 2**53).all()):
         exact = np.array(value, object)
+        floats = (float(each) for each in exact.flat if isinstance(each, float | np.floating))
+        if not cuts and not all(map(float.is_integer, floats)):
+            return array
         for dtype in (np.int64, np.uint64):
             with suppress(OverflowError, ValueError):
                 return np.array([int(each) for each in exact.reshape(-1)], dtype).reshape(exact.shape)

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 from tensorway.core import _native, memory, pickling, registry, shapes, writes
-from tensorway.core._native import Storage, View
+from tensorway.core._native import View
 from tensorway.core.errors import ExchangeError, UnsupportedError
 from tensorway.core.info import TensorInfo, create, stored_fields
 
@@ -25,18 +25,15 @@ class SharedOwner(ABC):
         """What `__reduce__` returns for this view of the memory, or None to pickle its values."""
 
 
-def _owner(view: View) -> object:
-    owner = _native.owner(view)
-    while isinstance(owner, Storage):  # a read-only or narrowed storage is owned by the one under it
-        owner = _native.owner(_native.whole(owner))
-    return owner
-
-
 def reduce(tensor: Tensor, protocol: int) -> tuple[Any, ...]:
     if not tensor.device.on_host:
         raise UnsupportedError(f"cannot pickle a tensor on {tensor.device}. Move it with .to('cpu') first.")
     info, view = tensor.info, View(tensor)
-    if view.size and isinstance(owner := _owner(view), SharedOwner) and (handle := owner.handle(view, info)):
+    if (
+        view.size
+        and isinstance(owner := _native.owner(view), SharedOwner)
+        and (handle := owner.handle(view, info))
+    ):
         return handle
     if not info.is_contiguous:
         view = memory.allocate(info.ascontiguous())

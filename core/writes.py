@@ -39,7 +39,10 @@ def writable(value: object) -> View:
         isinstance(value, bytes | bytearray) or containers.is_tensor(value)
     ):
         raise ArgumentError(f"a {type_name(value)} is not a tensor that can be written to")
-    view = handoff.borrow(value).view
+    found = handoff.describe(value)
+    view = found.view
+    if found.scattered:
+        raise ArgumentError(f"cannot write to the tensor: {found.scattered.reason}")
     if view.readonly and view.size:
         raise ArgumentError("cannot write to the tensor: it is read-only")
     if problems := reasons_for(view, _UNWRITABLE):
@@ -147,7 +150,7 @@ def set_zero(tensor: View) -> None:
 def set_data(tensor: View, values: object) -> None:
     destination = writable(tensor)
     want = info_of(destination)
-    source = handoff.borrow(values, None if want.quant else want.dtype).view
+    source = handoff.borrow(values, None if want.quant else want.dtype, cuts=False).view
     have = info_of(source)
     if have._form or (have.layout and want.layout and have.rank == want.rank):
         _order(have, want)  # checks the shape

@@ -1,8 +1,11 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tensorway.core import programs
 
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 pytest.register_assert_rewrite("support")
 
 settings.register_profile(

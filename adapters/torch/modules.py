@@ -105,7 +105,7 @@ class ModuleRunner(Runner):
                 return leaf
             if wanted is None:
                 return handoff.hand_off(leaf, BACKEND, **changes)
-            source = handoff.borrow(leaf)
+            source = handoff.describe(leaf)
             dtype = wanted if source.view.dtype in dtypes.FLOATS else None
             return handoff.hand_off(source, BACKEND, dtype=dtype, **changes)
 

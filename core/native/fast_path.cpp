@@ -69,6 +69,11 @@ std::optional<View> import_value(const Importer& importer, nb::handle value,
     if (!nb::inst_ready(value)) return {};
     return nb::inst_ptr<View>(value)->live();
   }
+  if (importer.route.kind == Route::kFunction) {
+    const nb::object view = call(importer.route.given, value);
+    if (!view.type().is(View::type)) return {};
+    return nb::inst_ptr<View>(view)->live();
+  }
   if (any_holds(importer.vetoes, value)) return {};
   if (!importer.backing.is_none() && is_readonly_ndarray(nb::getattr(value, importer.backing))) return {};
   nb::object keeper = keeper_of(*nb::inst_ptr<Exporter>(importer.home), value);
@@ -95,6 +100,27 @@ const Importer* importer_of(nb::handle value) {
   return found ? nb::inst_ptr<Importer>(found) : nullptr;
 }
 
+uintptr_t current_stream(const Exporter& framework, DLDevice device) {
+  uintptr_t handle = 0;
+  if (framework.stream.is(framework.route.given)) {
+    void* stream = nullptr;
+    if (framework.route.api->current_work_stream(device.device_type, device.device_id, &stream))
+      throw nb::python_error();
+    handle = reinterpret_cast<uintptr_t>(stream);
+  } else {
+    handle = nb::cast<uintptr_t>(call(framework.stream, nb::int_(device.device_id)));
+  }
+  return handle ? handle : 1;  // both name the legacy default stream
+}
+
+// Whether CUDA memory can cross with no event. A Storage that others hold may be in use on further
+// streams, which only the planner knows.
+bool on_one_stream(const View& view, const Exporter& from, const Exporter& to) {
+  return view.device.device_type == kDLCUDA && !from.stream.is_none() && !to.stream.is_none() &&
+         Py_REFCNT(view.storage.ptr()) == 1 &&
+         (&from == &to || current_stream(from, view.device) == current_stream(to, view.device));
+}
+
 // The value in the exporter's framework, or null to decline.
 nb::object try_share(nb::handle value, nb::handle target, bool will_not_write, nb::object* shape) {
   const Importer* found = importer_of(value);
@@ -104,7 +130,10 @@ nb::object try_share(nb::handle value, nb::handle target, bool will_not_write, n
   // A model's input, whose shape is asked for, is borrowed for the call alone.
   const bool lends = !shape && !target.is(importer.home);
   std::optional<View> view = import_value(importer, value, lends ? &exporter : nullptr);
-  if (!view || !exporter.takes(*view, will_not_write)) return {};
+  if (!view || !exporter.fits(*view, will_not_write)) return {};
+  if (view->device.device_type != kDLCPU &&
+      !on_one_stream(*view, *nb::inst_ptr<Exporter>(importer.home), exporter))
+    return {};
   if (shape) *shape = shape_of(*view);
   if (target.is(importer.home) && !is_tracked(importer, value)) return nb::borrow(value);
   // Asking for a keeper costs as much as the rest, so a Storage made by this very call goes unmarked.
@@ -148,6 +177,10 @@ nb::object export_view(const Exporter& exporter, View&& view, bool mark) {
     return box<View>(route.given, std::move(view));
   }
   nb::object value;
+  if (route.kind == Route::kFunction) {
+    value = call(route.given, box<View>(View::type, std::move(view)));
+    return value.is_none() ? nb::object() : value;
+  }
   if (route.kind == Route::kCapsule) {
     value = route.pipe(to_capsule(view, false, false));
   } else {
@@ -169,6 +202,8 @@ Route::Route(nb::handle route) : given(nb::borrow(route)) {
     kind = kCapsule;
   } else if (route.is_type() && PyObject_IsSubclass(route.ptr(), View::type.ptr()) == 1) {
     kind = kView;
+  } else if (PyCallable_Check(route.ptr())) {
+    kind = kFunction;
   } else {
     kind = kExchange;
     api = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(route.ptr(), "dlpack_exchange_api"));
@@ -183,8 +218,14 @@ nb::object Route::pipe(nb::object value) const {
 }
 
 Exporter::Exporter(nb::handle route, nb::iterable accepted, uint32_t refuses, nb::handle keeper,
-                   nb::handle wrapper)
-    : route(route), refuses(refuses), keeper(nb::borrow(keeper)), wrapper(nb::borrow(wrapper)) {
+                   nb::handle wrapper, nb::handle stream)
+    : route(route),
+      refuses(refuses),
+      keeper(nb::borrow(keeper)),
+      wrapper(nb::borrow(wrapper)),
+      stream(nb::borrow(stream)) {
+  if (stream.is(route) && !(this->route.api && this->route.api->current_work_stream))
+    this->stream = nb::none();
   for (nb::handle dtype : accepted) dtypes |= uint64_t{1} << dtype_of(dtype).index;
 }
 
@@ -211,10 +252,14 @@ void bind_fast_path(nb::module_& module) {
   module.attr("exporters") = nb::handle(exporters);
 
   nb::class_<Exporter>(module, "Exporter")
-      .def(nb::init<nb::handle, nb::iterable, uint32_t, nb::handle, nb::handle>(), "route"_a, "dtypes"_a,
-           "refuses"_a, "keeper"_a = nb::none(), "wrapper"_a = nb::none())
+      .def(nb::init<nb::handle, nb::iterable, uint32_t, nb::handle, nb::handle, nb::handle>(), "route"_a,
+           "dtypes"_a, "refuses"_a, "keeper"_a = nb::none(), "wrapper"_a = nb::none(),
+           "stream"_a = nb::none())
       .def("adopt",
-           [](const Exporter& self, const View& view) { return export_view(self, View(view.live()), true); })
+           [](const Exporter& self, const View& view) {
+             nb::object value = export_view(self, View(view.live()), true);
+             return value ? value : nb::none();
+           })
       .def(
           "share",
           [](nb::pointer_and_handle<Exporter> self, nb::handle value, bool will_not_write) {

@@ -9,10 +9,10 @@
 namespace tw {
 
 // How values cross to or from a framework. Python names one by giving numpy.ndarray, a subclass of
-// View, a DLPack exchange API capsule, or a tuple of steps between a value and a DLPack capsule,
-// each a function or an attribute's name.
+// View, a DLPack exchange API capsule, a tuple of steps between a value and a DLPack capsule (each a
+// function or an attribute's name), or a function between a value and a View that gives None to decline.
 struct Route {
-  enum { kNdarray, kView, kExchange, kCapsule } kind;
+  enum { kNdarray, kView, kExchange, kCapsule, kFunction } kind;
   nb::object given;
   const DLPackExchangeAPI* api = nullptr;
 
@@ -28,12 +28,18 @@ struct Exporter {
   // None, or a Python class and its instances' attributes. An instance is made without running
   // __init__: the first attribute holds what the route gave, and the others None.
   nb::object wrapper;
+  // None, or what tells the framework's current CUDA stream: its exchange API, or a function of the
+  // device's index.
+  nb::object stream;
 
-  Exporter(nb::handle route, nb::iterable dtypes, uint32_t refuses, nb::handle keeper, nb::handle wrapper);
+  Exporter(nb::handle route, nb::iterable dtypes, uint32_t refuses, nb::handle keeper, nb::handle wrapper,
+           nb::handle stream);
   bool holds(const DType& dtype) const { return dtypes >> dtype.index & 1; }
+  bool fits(const View& view, bool will_not_write) const {
+    return holds(*view.dtype) && !(view.traits & refuses & ~(will_not_write ? kReadOnly : 0u));
+  }
   bool takes(const View& view, bool will_not_write) const {
-    return view.device.device_type == kDLCPU && holds(*view.dtype) &&
-           !(view.traits & refuses & ~(will_not_write ? kReadOnly : 0u));
+    return view.device.device_type == kDLCPU && fits(view, will_not_write);
   }
 };
 
@@ -58,7 +64,7 @@ struct Importer {
 std::optional<View> try_import(nb::handle value);
 nb::object share_with(nb::handle value, nb::handle target_name, bool will_not_write);
 
-// `mark` lets the value remember its Storage.
+// `mark` lets the value remember its Storage. Gives null if the route declines.
 nb::object export_view(const Exporter& exporter, View&& view, bool mark);
 
 void bind_fast_path(nb::module_& module);

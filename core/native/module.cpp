@@ -217,7 +217,14 @@ NB_MODULE(_native, module) {
     return view;
   });
   module.def("owner", [](const View& view) {
-    return or_none(nb::borrow(storage_of(view.live().storage).claim.owner));
+    nb::handle owner = view.live().storage;
+    while (owner && owner.type().is(Storage::type)) owner = storage_of(owner).claim.owner;
+    return or_none(nb::borrow(owner));
+  });
+  module.def("reown", [](View view, nb::handle owner) {
+    const Storage& old = storage_of(view.live().storage);
+    view.storage = make_storage(old.address, old.size, old.device, old.readonly, Claim(owner));
+    return view;
   });
   module.def("is_allocated",
              [](const View& view) { return releases_block(storage_of(view.live().storage).claim.release); });

@@ -155,8 +155,9 @@ nb::object replay(nb::handle value, nb::handle given, PyObject* const* request) 
     program.run(source, destination);
     return nb::borrow(given);
   }
+  if (source.device.device_type != kDLCPU) return {};
   View result = allocate_view(entry->destination, false);
-  if (source.device.device_type != kDLCPU || !program.fits(source, result)) return {};
+  if (!program.fits(source, result)) return {};
   result.meaning = entry->destination.meaning;
   program.run(source, result);
   return export_view(*nb::inst_ptr<Exporter>(entry->exporter), std::move(result), false);

@@ -38,7 +38,7 @@ void View::hold(Claim&& claim) {
 }
 
 void View::attach(nb::handle keeper, Claim&& claim) {
-  if (!reuse(nb::getattr(keeper, Storage::mark, nb::none()))) hold(std::move(claim));
+  if (!reuse(keeper) && !reuse(nb::getattr(keeper, Storage::mark, nb::none()))) hold(std::move(claim));
 }
 
 View allocate_view(const Layout& layout, bool zeroed) {

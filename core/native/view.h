@@ -30,7 +30,7 @@ struct View : Layout {
   // Puts a settled view on a new Storage that spans its elements.
   void hold(Claim&& claim);
 
-  // Either of the two: `keeper` is the framework's object that owns the memory, and may bear a mark.
+  // Either of the two: `keeper` owns the memory. It may be a Storage, or bear the mark of one.
   void attach(nb::handle keeper, Claim&& claim);
 
   bool inside(uintptr_t start, int64_t bytes) const {

@@ -137,6 +137,15 @@ def test_set_data_keeps_large_integers_exact():
         assert tensor.tolist() == tw.as_tensor(values, dtype="uint64").tolist() == values
 
 
+@pytest.mark.parametrize("fraction", [0.5, np.float32(-1.5), float("inf")])
+def test_a_large_integer_does_not_hide_a_fraction_beside_it(fraction):
+    tensor = tw.zeros(2, "int64")
+    with pytest.raises(tw.ArgumentError, match="do not fit int64"):
+        tensor.set_data([2**53 + 1, fraction])
+    assert tensor.tolist() == [0, 0]
+    assert tw.as_tensor([2**53 + 1, 1.5], dtype="int64").tolist() == [2**53 + 1, 1]
+
+
 def test_set_zero_spares_the_padding():
     memory = np.full(256, 7, np.uint8)
     Tensor.from_buffer(PADDED, memory).set_zero()

@@ -1,0 +1,141 @@
+"""Finds third parties' backends through the `tensorway.backends` entry point, and loads each on first use."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from tensorway.core.errors import PluginError, gist
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+    from tensorway.core.plugin_backend import PluginBackend
+
+GROUP = "tensorway.backends"
+
+_LOADED: dict[str, PluginBackend] = {}
+_LOADING: ContextVar[tuple[str, ...]] = ContextVar("tensorway_loading_plugins", default=())
+_NOT_PLUGINS = sys.stdlib_module_names | {"__main__", "numpy", "tensorway"}
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    point: EntryPoint
+    distribution: str
+    version: str
+
+    @property
+    def label(self) -> str:
+        return f"the plugin {self.point.name!r} ({self.point.value}, from {self.distribution} {self.version})"
+
+    @property
+    def packages(self) -> set[str]:
+        """A value whose type one of these defines has the plugin loaded."""
+        return {self.point.name, self.point.value.partition(":")[0].partition(".")[0].strip()}
+
+
+@cache
+def installed() -> dict[str, list[Entry]]:
+    """By name. It imports none of them."""
+    from importlib.metadata import distributions  # it takes as long to import as tensorway
+
+    found: dict[str, dict[str, Entry]] = {}
+    for each in distributions():
+        with suppress(Exception):  # one package's damaged metadata must not hide the others
+            for point in each.entry_points.select(group=GROUP):
+                found.setdefault(point.name, {}).setdefault(
+                    point.value, Entry(point, each.name, each.version)
+                )
+    return {name: list(entries.values()) for name, entries in sorted(found.items())}
+
+
+def packages_of(value: object) -> set[str]:
+    """The top-level modules that define the value's type and its bases."""
+    return {str(base.__module__).partition(".")[0] for base in type(value).__mro__}
+
+
+def loaded() -> list[PluginBackend]:
+    return list(_LOADED.values())
+
+
+def named(name: str) -> PluginBackend | None:
+    if name not in _LOADED and name in installed():
+        _add(_load(name))
+    return _LOADED.get(name)
+
+
+def owner(value: object) -> PluginBackend | None:
+    """The plugin that owns a value which no backend of ours does."""
+    packages = packages_of(value) - _NOT_PLUGINS
+    for name, entries in installed().items() if packages else ():
+        # A plugin may call tensorway while it is being imported.
+        if name in _LOADING.get() or _registry().is_built_in(name):
+            continue
+        if any(packages & each.packages for each in entries):
+            named(name)
+    return next((each for each in loaded() if each.owns(value)), None)
+
+
+def check_name(name: str) -> Entry:
+    """The one entry of that name, if it may have it."""
+    entry, *others = installed()[name]
+    if others:
+        raise PluginError(f"{entry.label} and {others[0].label} have the same name. Uninstall one of them.")
+    if _registry().is_built_in(name):
+        raise PluginError(f"{entry.label} is ignored: that is the name of one of tensorway's own backends")
+    return entry
+
+
+def _load(name: str) -> PluginBackend:
+    entry = check_name(name)
+    token = _LOADING.set((*_LOADING.get(), name))
+    try:
+        plugin = wrap(entry.point.load(), entry.label, entry.packages)
+    except PluginError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise PluginError(f"cannot load {entry.label}: {type(error).__name__}: {gist(error)}") from error
+    finally:
+        _LOADING.reset(token)
+    if plugin.name != name:
+        raise PluginError(f"{entry.label} calls itself {plugin.name!r}. The two names must agree.")
+    return plugin
+
+
+def wrap(given: Any, label: str, packages: set[str]) -> PluginBackend:
+    """`given` is a backend, or its class."""
+    from tensorway.core.plugin_backend import PluginBackend  # it builds on the registry, which builds on this
+
+    return PluginBackend(given() if isinstance(given, type) else given, label, packages)
+
+
+def _add(plugin: PluginBackend) -> None:
+    _LOADED.setdefault(plugin.name, plugin)
+    _registry().forget_types()
+
+
+@contextmanager
+def trying(plugin: PluginBackend) -> Iterator[None]:
+    """Makes a backend that is not installed known for a while."""
+    if _registry().is_built_in(plugin.name):
+        raise PluginError(f"{plugin.name!r} is the name of one of tensorway's own backends")
+    before = _LOADED.pop(plugin.name, None)
+    _add(plugin)
+    try:
+        yield
+    finally:
+        del _LOADED[plugin.name]
+        _registry().forget_types()
+        if before:
+            _add(before)
+
+
+def _registry() -> Any:
+    return importlib.import_module("tensorway.core.registry")
