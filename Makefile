@@ -18,6 +18,7 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q
+	$(BIN)/pytest -q tests/cuda --simulated-gpu
 
 test-downloads: $(READY)
 	$(BIN)/pytest -q -m download

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from tensorway.core import _native, containers, dtypes, handoff, pickling, registry, sources
+from tensorway.core import _native, containers, dtypes, handoff, pickling, registry, sources, streams
 from tensorway.core.backend import Backend, BaseBackend
 from tensorway.core.device import Device, DeviceLike
 from tensorway.core.dtypes import DTypeLike
@@ -51,7 +51,7 @@ def _own_kind(x: object) -> BaseBackend[Any]:
 
 
 def backend(name: str) -> Backend[Any]:
-    """The backend called "numpy", "torch", "ort" (or "onnxruntime") or "tensorway"."""
+    """One of "numpy", "torch", "ort", "jax", "cupy", "openvino", "arrow" and "tensorway", or a plugin's."""
     return registry.backend(name)
 
 
@@ -66,11 +66,20 @@ def as_tensor(x: object, *, dtype: DTypeLike = None, copy: bool | None = None) -
     return handoff.hand_off(x, TENSORS, copy=copy, **_changes(dtype))
 
 
-def from_dlpack(x: object, *, copy: bool | None = None) -> Tensor:
-    """A Tensor on the memory of a DLPack producer or capsule. A capsule is consumed."""
+def from_dlpack(x: object, *, copy: bool | None = None, stream: object = None) -> Tensor:
+    """A Tensor on the memory of a DLPack producer or capsule. A capsule is consumed.
+
+    stream: a framework's stream or a handle, which becomes the stream of a device tensor. A producer orders
+        it after its own work. For a capsule, it is the stream that its producer was given.
+    """
     handoff.check_flags(copy)
     # A backend knows what its framework's capsules leave out.
-    source = x if registry.backend_of(x) else Borrowed(x, None, sources.from_dlpack(x))
+    if registry.backend_of(x):
+        source = handoff.describe(x)
+        if stream is not None:
+            streams.move_to(source.view, sources.checked_stream(source.view.device, stream))
+    else:
+        source = Borrowed(x, None, sources.from_dlpack(x, stream))
     return handoff.hand_off(source, TENSORS, copy=copy)
 
 
@@ -84,7 +93,7 @@ def convert(
     copy: bool | None = None,
     will_not_write: bool = False,
 ) -> Any:
-    """x as a tensor of the target framework: "numpy", "torch" or "ort".
+    """x as a tensor of the target framework: "numpy", "torch", "ort" or any other backend's name.
 
     It shares memory wherever that is safe, and otherwise copies once. It maps over dicts, lists,
     tuples and dataclasses, and leaves their other leaves alone.

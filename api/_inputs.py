@@ -101,7 +101,7 @@ class Signature:
         self.symbols(shapes)
         try:
             for name, (source, dtype) in typed.items():
-                feeds[name] = feed(source, dtype, self._runner.receiver(dtype))
+                feeds[name] = feed(source, dtype, self._runner.receiver(dtype), self._runner)
         except TensorwayError as error:
             raise located(error, f"input {name!r}") from error.__cause__
         return feeds, shapes

@@ -7,8 +7,9 @@ from contextlib import suppress
 from itertools import combinations
 from typing import Any
 
-from tensorway.core import containers, copies, handoff, programs, shapes, writes
+from tensorway.core import containers, copies, drivers, handoff, programs, shapes, transfers, writes
 from tensorway.core._native import View
+from tensorway.core.device import Device
 from tensorway.core.errors import ArgumentError, InputError, TensorwayError, UnsupportedError, located
 from tensorway.core.reasons import Reason
 
@@ -29,16 +30,17 @@ class Destinations:
     def _writable(name: str, value: object) -> View:
         try:
             view = writes.writable(value)
-            if not view.device.on_host:
-                raise ArgumentError(f"it is on {view.device}, and results can be written on the CPU only")
+            if not view.device.on_host and not transfers.is_driven(view):
+                cause = drivers.absence(view.device) or "results can be written on the CPU and on CUDA only"
+                raise ArgumentError(f"it is on {view.device}, and {cause}")
         except ArgumentError as error:
             raise InputError(f"into[{name!r}]: {error}") from None
         except TensorwayError as error:
             raise located(error, f"into[{name!r}]") from error.__cause__
         return view
 
-    def clear_of(self, feeds: dict[Any, Any]) -> dict[str, View]:
-        """Those that the runtime may write while it still reads its inputs."""
+    def clear_of(self, feeds: dict[Any, Any], device: Device) -> dict[str, View]:
+        """Those that a runtime on that device may write while it still reads its inputs."""
         inputs = []
         for leaf in containers.tensors_in(feeds):
             with suppress(UnsupportedError):  # strings and sequences
@@ -46,7 +48,8 @@ class Destinations:
         return {
             name: view
             for name, view in self.views.items()
-            if not any(shapes.overlap(view, each) for each in inputs)
+            if (view.device.on_host or view.device == device)
+            and not any(shapes.overlap(view, each) for each in inputs)
         }
 
     def fill(self, results: Mapping[str, Any]) -> None:
@@ -65,5 +68,4 @@ class Destinations:
                 copies.check(f"into[{name!r}]", [_ELSEWHERE], view.nbytes)
                 pending.append((result, view))
         for result, view in pending:
-            programs.for_storage(result, view).run(result, view)
-            copies.record([_ELSEWHERE], view.nbytes)
+            writes.write(result, view, programs.for_storage, [_ELSEWHERE])

@@ -12,7 +12,7 @@ from tensorway._inputs import Signature, describe
 from tensorway._into import Destinations
 from tensorway.core import containers, handoff, registry
 from tensorway.core.backend import BaseBackend
-from tensorway.core.device import Device, DeviceLike
+from tensorway.core.device import CPU, Device, DeviceLike
 from tensorway.core.errors import (
     ArgumentError,
     InputError,
@@ -146,7 +146,9 @@ class Model:
         destinations = Destinations(into)
         self._check_destinations(destinations, shapes)
 
-        positions, results = self._execute(feeds, names, destinations.clear_of(feeds) if into else None)
+        positions, results = self._execute(
+            feeds, names, destinations.clear_of(feeds, self._device) if into else None
+        )
         _require_outputs([*(names or ()), *into], positions)
         by_name = {name: results[positions[name]] for name in names or positions}
         others = Outputs.from_items({name: value for name, value in by_name.items() if name not in into})
@@ -200,11 +202,11 @@ class Model:
             try:
                 if name in self._tensor_outputs:
                     shared = share(value, False) if share else None
-                    results[position] = handoff.hand_off(value, target) if shared is None else shared
+                    results[position] = _in_framework(target, value) if shared is None else shared
                 elif name not in self._declared:
                     results[position] = containers.map_tensors(partial(_in_framework, target), value)
                 elif self._declared[name].dtype and value is not None:  # an optional tensor
-                    results[position] = handoff.hand_off(value, registry.backend("numpy"))
+                    results[position] = _in_framework(registry.backend("numpy"), value)
             except TensorwayError as error:
                 raise located(
                     error, f"output {name!r} (returns= picks another framework)"
@@ -233,7 +235,14 @@ class Model:
 
 
 def _in_framework(target: BaseBackend[Any], leaf: object) -> object:
-    return leaf if containers.is_text(leaf) else handoff.hand_off(leaf, target)
+    """An output stays where it is, unless the caller's framework holds nothing there."""
+    if containers.is_text(leaf):
+        return leaf
+    if target.exporter and (shared := target.exporter.share(leaf, False)) is not None:
+        return shared
+    source = handoff.describe(leaf)
+    here = source.view.device
+    return handoff.hand_off(source, target, device=None if here.on_host or target.reaches(here) else CPU)
 
 
 def _require_outputs(names: Iterable[object], known: Mapping[str, object]) -> None:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar, runtime_checkable
 
-from tensorway.core import _native, dtypes, handoff, registry
+from tensorway.core import _native, dtypes, handoff, registry, streams
 from tensorway.core._native import Exporter, Importer, View
 from tensorway.core.device import CPU, Device, DeviceLike
 from tensorway.core.dtypes import DType, DTypeLike
@@ -14,6 +14,7 @@ from tensorway.core.errors import ArgumentError, DeviceError, UnsupportedError, 
 from tensorway.core.handoff import Scattered
 from tensorway.core.reasons import Reason, reasons_for
 from tensorway.core.shapes import ENCODINGS, Shape, ShapeLike
+from tensorway.core.streams import Stream
 
 if TYPE_CHECKING:
     from tensorway.core.tensor import Tensor
@@ -96,6 +97,32 @@ class BaseBackend(ABC, Generic[Native]):
     def reaches(self, device: Device) -> bool:
         return device.on_host or device in self.devices()
 
+    def lacks(self, device: Device) -> str | None:
+        """Why a device is not among `devices()`, if the framework's build is the cause."""
+        return None
+
+    def default_device(self) -> Device:
+        """Where a tensor from the host goes, if the framework holds none there."""
+        return CPU
+
+    def stream(self, device: Device) -> Stream | None:
+        """The stream on which the caller's next work in this framework will run, if it has such a thing."""
+        return None
+
+    def admit(self, view: View, writes: bool) -> None:
+        """Makes the framework's next work wait for a device tensor's data."""
+        streams.lend(view, self.stream(view.device), writes)
+
+    def allocate(self, shape: Shape, dtype: DType, device: Device) -> Native | None:
+        """A dense value from the framework's own allocator, if that is the better home for a result."""
+        return None
+
+    def carries(self, here: Device, there: Device) -> bool:
+        """Whether `transfer` can stand in for a driver."""
+        if type(self).transfer is BaseBackend.transfer:
+            return False
+        return there in self.devices() and (here.on_host or here in self.devices())
+
     def transfer(self, value: Native, device: Device) -> Native:
         """A dense copy on another of `devices()`, made by the framework."""
         raise DeviceError(f"{self.name} cannot move tensors to {device}")
@@ -107,7 +134,9 @@ class BaseBackend(ABC, Generic[Native]):
     def pin(self, value: Native) -> None:
         """Keeps the framework from moving or freeing the memory of a value that is now shared."""
 
-    def receive(self, view: View) -> Native:
+    def receive(self, view: View, writes: bool = True) -> Native:
+        if not view.device.on_host:
+            self.admit(view, writes)
         # To a framework, pinned memory is host memory like any other.
         return self.adopt(_native.as_cpu(view))
 

@@ -92,7 +92,7 @@ def check(target: str, reasons: Sequence[Reason], nbytes: int, copy: bool | None
 
 def record(reasons: Sequence[Reason], nbytes: int) -> None:
     tracing = [scope for scope in _SCOPES.get() if scope.open and not scope.forbids]
-    if not tracing:
+    if not tracing or not reasons:
         return
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "tensorway":

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tensorway.core import _native, device, dtypes, handoff
+from tensorway.core import _native, device, dtypes, handoff, streams
 from tensorway.core._native import Trait, View
 from tensorway.core.backend import BaseBackend
 from tensorway.core.device import Device
@@ -28,8 +28,11 @@ class _AnyConsumer(BaseBackend[View]):
     def adopt(self, view: View) -> View:
         return view
 
-    def receive(self, view: View) -> View:
+    def receive(self, view: View, writes: bool = True) -> View:
         return view
+
+    def admit(self, view: View, writes: bool) -> None:
+        """`export` knows the stream."""
 
     def reaches(self, device: Device) -> bool:
         return True
@@ -64,8 +67,10 @@ def export(
             "Ask with max_version=(1, 0) or copy=True, or use tensorway.convert."
         )
     view = plan.run(copy)
-    if not view.device.on_host and stream != -1:
-        _order(view, stream)
+    if stream == -1:
+        streams.lend_unordered(view)
+    elif not view.device.on_host:
+        streams.lend(view, streams.of_consumer(view.device, stream), writes=True)
     if wanted == device.CPU:
         view = _native.as_cpu(view)
     return _native.to_capsule(view, versioned, bool(plan.reasons))
@@ -76,18 +81,8 @@ def _check_stream(stream: object, where: Device) -> None:
         return
     if where.kind == "cpu":
         raise ArgumentError(f"a tensor on the CPU has no stream: pass None, not {stream!r}")
-    if where.kind.startswith("cuda") and (not isinstance(stream, int) or stream < 1):
+    if where.kind.startswith("cuda") and (type(stream) is not int or not 1 <= stream < 2**64):
         raise ArgumentError(
             f"stream={stream!r} is not allowed on CUDA. Pass None or 1 for the legacy default stream, "
             "2 for the per-thread one, a stream's handle, or -1 for no synchronization."
         )
-
-
-def _order(view: View, stream: int | None) -> None:
-    # Only the producer knows where its work is queued, so it is asked to order the consumer's stream.
-    producer = _native.owner(view)
-    if hasattr(producer, "__dlpack__"):
-        try:
-            producer.__dlpack__(stream=stream, max_version=(1, 1))
-        except TypeError:
-            producer.__dlpack__(stream=stream)

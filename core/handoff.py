@@ -9,15 +9,27 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from tensorway.core import _native, copies, dtypes, placement, programs, registry, shapes, sources
+from tensorway.core import (
+    _native,
+    copies,
+    drivers,
+    dtypes,
+    placement,
+    programs,
+    registry,
+    shapes,
+    sources,
+    transfers,
+)
 from tensorway.core import meaning as meanings
-from tensorway.core._native import Layout, Program, Trait, View
+from tensorway.core._native import Layout, Trait, View
 from tensorway.core.copies import Request
-from tensorway.core.device import Device
+from tensorway.core.device import CPU, Device
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import ArgumentError, DeviceError
 from tensorway.core.meaning import Meaning
 from tensorway.core.placement import Move
+from tensorway.core.programs import Loops
 from tensorway.core.reasons import Reason, reasons_for
 from tensorway.core.shapes import Shape, ShapeLike
 
@@ -95,10 +107,12 @@ class Plan(Generic[Native]):
     shape: Shape
     meaning: Meaning | None
     rewrite: bool
-    """Whether the kernel writes the values into new host memory."""
+    """Whether the kernel writes the values into new memory."""
     move: Move | None
     reasons: list[Reason]
     nbytes: int
+    writes: bool = True
+    """Whether the target may write to what it shares."""
 
     def run(self, copy: bool | None = None, request: Request | None = None) -> Native:
         if self.reasons:
@@ -117,33 +131,47 @@ class Plan(Generic[Native]):
             if source.backend is not self.target:
                 source.backend.pin(source.value)
             elif view is source.view and self.target.is_plain(source.value):
+                if not view.device.on_host:
+                    self.target.admit(view, self.writes)
                 return source.value  # type: ignore[no-any-return]
-        if move and not view.device.on_host:
-            view = move.carry(view, source.value if view is source.view else None)
+        value = None
+        if move and move.comes_first(view):
+            _, view = move.carry(view, source.value if view is source.view else None)
             move = None
         if self.rewrite:
-            view, program = self._rewritten(view, move.carrier if move else self.target)
-            if request and not self.move and self.target.exporter is not None:
+            where = CPU if view.device.on_host else drivers.processor(view.device)
+            if move and _pins(view, move):
+                where, move = move.device, None
+            value, view, loops = self._rewritten(view, where, move)
+            if request and not self.move and where == CPU and self.target.exporter is not None:
                 yields_to = copies.TRACES | (0 if any(r.asked for r in self.reasons) else copies.FORBIDS)
+                exporter = self.target.exporter
                 _native.remember(
-                    request, source.value, None, program, source.view, view, self.target.exporter, yields_to
+                    request, source.value, None, loops.on_host, source.view, view, exporter, yields_to
                 )
         if move:
-            view = move.carry(view)
-        return self.target.receive(view)
+            value, view = move.carry(view, target=self.target)
+        return self.target.receive(view, self.writes) if value is None else value
 
-    def _rewritten(self, view: View, holder: BaseBackend[Any]) -> tuple[View, Program]:
-        encoding = encoding_for(self.dtype, holder)
-        fresh = _native.allocate(self.shape, self.dtype, None, encoding)
+    def _rewritten(self, view: View, where: Device, move: Move | None) -> tuple[Any, View, Loops]:
+        encoding = encoding_for(self.dtype, move.holder(self.target) if move else self.target)
+        value, fresh = transfers.fresh(
+            self.shape, self.dtype, encoding, where, view, None if move else self.target
+        )
         _native.describe(fresh, self.meaning)
         if self.dtype is not view.dtype:
             written, planner = fresh, programs.for_values
         else:  # a reshape is written in the source's shape
             written = fresh if self.order else _native.review(fresh, view.shape, self.dtype, None, encoding)
             planner = programs.for_storage  # type: ignore[assignment]
-        program = planner(view, written, self.order)
-        program.run(view, written)
-        return fresh, program
+        loops = planner(view, written, self.order)
+        transfers.run(loops, view, written)
+        return value, fresh, loops
+
+
+def _pins(view: View, move: Move) -> bool:
+    """Whether the move stays on the host, so that the kernel can write straight into pinned memory."""
+    return view.device.on_host and move.device.on_host and type(move) is Move
 
 
 def encoding_for(dtype: DType, holder: BaseBackend[Any]) -> int:
@@ -153,7 +181,7 @@ def encoding_for(dtype: DType, holder: BaseBackend[Any]) -> int:
 def as_numbers(view: View) -> np.ndarray[Any, Any]:
     """The values as an array, for a check. It is no hand-off, and is not traced."""
     if not view.device.on_host:
-        view = placement.carrier_from(view.device).carry(view)
+        view = placement.carried(view, CPU)
     meaning = view._meaning or meanings.PLAIN
     if not (meaning.form or meaning.quant or _native.traits(view) & (shapes.ENCODINGS | Trait.PACKED)):
         return _native.to_ndarray(view)
@@ -234,27 +262,42 @@ def plan(
             (reasons if theirs else work).append(copy if isinstance(copy, Reason) else _COPY_TRUE)
     else:
         work += move.obstacles(view, dtype, result_shape, target)
-    if work and not view.device.on_host and not (move and move.device.on_host):
+        if copy is True and not move.asked:
+            reasons.append(_COPY_TRUE)
+    if work and not (view.device.on_host or transfers.is_driven(view) or (move and move.device.on_host)):
         raise DeviceError(
-            f"the tensor is on {view.device} and needs a copy, because {'; '.join(work)}. tensorway copies "
-            "on the host only: do that step in the tensor's own framework, or pass device='cpu'."
+            f"the tensor is on {view.device} and needs a copy, because {'; '.join(work)}, but "
+            f"{(drivers.absence(view.device) or 'tensorway has no kernel for that device')}. "
+            "Do that step in the tensor's own framework, or pass device='cpu'."
         )
 
-    nbytes = 0
-    if work:
-        encoding = encoding_for(dtype, target)
-        nbytes = prod(result_shape) if encoding else Layout(result_shape, dtype, None).nbytes
+    rewrite = bool(work or (move and _pins(view, move)))
+    size = prod(result_shape) if encoding_for(dtype, target) else Layout(result_shape, dtype, None).nbytes
+    nbytes = size * rewrite
     reasons = [*work, *theirs, *reasons]
     if move:
-        reasons.append(Reason(f"it moves from {view.device} to {move.device}", "device", asked=True))
-        nbytes += nbytes if work and view.device.on_host else view.nbytes
+        reasons.append(Reason(f"it moves from {view.device} to {move.device}", "device", move.asked))
+        nbytes += 0 if _pins(view, move) else view.nbytes if move.comes_first(view) else size
     if theirs:
         nbytes += view.size * (dtype.numpy.itemsize * (len(theirs) - bool(source.scattered)))
         nbytes += source.view.buffer.size if source.scattered else 0
     if producer_copy := reasons_for(source.view, Trait.PRODUCER_COPY):
         reasons += producer_copy
         nbytes += view.nbytes
-    return Plan(source, target, view, dtype, order, result_shape, meaning, bool(work), move, reasons, nbytes)
+    return Plan(
+        source,
+        target,
+        view,
+        dtype,
+        order,
+        result_shape,
+        meaning,
+        rewrite,
+        move,
+        reasons,
+        nbytes,
+        not will_not_write,
+    )
 
 
 def flag(value: object, name: str) -> bool:

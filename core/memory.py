@@ -9,14 +9,29 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tensorway.core import _native, containers, device, dtypes, handoff, pickling, placement, shapes
+from tensorway.core import (
+    _native,
+    containers,
+    device,
+    drivers,
+    dtypes,
+    handoff,
+    pickling,
+    placement,
+    shapes,
+    sources,
+    streams,
+    transfers,
+)
 from tensorway.core._native import Storage, Trait, View
 from tensorway.core.device import CPU, Device, DeviceLike
 from tensorway.core.errors import ArgumentError, DeviceError, OutOfMemoryError, OutOfRangeError, type_name
 from tensorway.core.info import TensorInfo, checked
 from tensorway.core.shapes import integer
+from tensorway.core.streams import Stream
 
 ALIGNMENT = 64
+_DRIVER_ALIGNMENT = 256
 _MAX_BYTES = 2**59
 
 
@@ -48,7 +63,7 @@ class Requirements:
 
 def home(view: View) -> Device:
     """Where new memory for the view's values goes. That for pinned memory is ordinary."""
-    return CPU if view.device.on_host else view.device
+    return CPU if view.device.on_host else drivers.processor(view.device)
 
 
 def allocatable(size: int) -> int:
@@ -57,14 +72,21 @@ def allocatable(size: int) -> int:
     return size
 
 
-def _new_bytes(size: int, where: Device, alignment: int, zeroed: bool) -> View:
+def _new_bytes(size: int, where: Device, alignment: int, zeroed: bool, like: View | None = None) -> View:
     allocatable(size)
     if where is CPU or where == CPU:
         return _native.whole(_native.allocate_storage(size, zeroed, max(alignment, ALIGNMENT)))
-    # A framework allocates there, at an alignment of its own choosing.
-    move = placement.carrier_to(where)
-    block = move.carry(_new_bytes(size + alignment, CPU, 1, zeroed=True))
-    return narrowed(_native.review(block, [size], dtypes.uint8, offset=-block.address % alignment), block)
+    move = placement.find(CPU, where)
+    if isinstance(move, placement.FrameworkMove):  # which allocates at an alignment of its own choosing
+        _, block = move.carry(_new_bytes(size + alignment, CPU, 1, zeroed=True))
+    else:
+        stream = Stream(where) if like is None or home(like) != where else streams.beside(like)
+        if alignment <= _DRIVER_ALIGNMENT:
+            return transfers.new_bytes(size, stream, zeroed)
+        block = transfers.new_bytes(size + alignment, stream, zeroed=True)
+    return narrowed(
+        _native.review(block, [size], dtypes.uint8, offset=-block.address % alignment), block.buffer
+    )
 
 
 def narrowed(raw: View, owner: object) -> View:
@@ -93,11 +115,16 @@ def allocate(
     alignment: int = ALIGNMENT,
     zeroed: bool = False,
     filled: bool = False,
+    like: View | None = None,
 ) -> View:
-    """Gaps and padding are zeroed, so that no stale bytes leave with them, unless all will be `filled`."""
+    """Gaps and padding are zeroed, so that no stale bytes leave with them, unless all will be `filled`.
+
+    On a device, the memory gets the stream of the tensor that it is `like`.
+    """
     size = info.mem_size
     zeroed = zeroed or (size != info.nbytes and not filled)
-    return place(_new_bytes(size, where, alignment, zeroed), info, -info._layout.low)
+    zeroed |= info.dtype.bits < 8 and not where.on_host  # for the spare bits of the last byte
+    return place(_new_bytes(size, where, alignment, zeroed, like), info, -info._layout.low)
 
 
 def bytes_of(buffer: Any) -> View:
@@ -158,6 +185,7 @@ def wrap(
     owner: object,
     release: Callable[[int], object] | None,
     readonly: bool,
+    stream: object,
 ) -> View:
     if isinstance(address, ctypes.c_void_p | ctypes._Pointer):
         address = ctypes.cast(address, ctypes.c_void_p).value or 0
@@ -167,10 +195,12 @@ def wrap(
         raise ArgumentError(f"{info} cannot lie at the address {address:#x}")
     if release is not None and not callable(release):
         raise ArgumentError(f"release is a function of the address, not a {type_name(release)}")
+    if stream is not None:
+        sources.checked_stream(where, stream)
     # Nothing fails from here on: memory that is refused stays the caller's to release.
     call = release and partial(release, address)
     storage = _native.borrow_storage(start, size, device.to_dlpack(where), bool(readonly), owner, call)
-    return place(_native.whole(storage), info, address - start)
+    return place(sources.on_stream(_native.whole(storage), stream), info, address - start)
 
 
 def mem_size(view: View, info: TensorInfo) -> int:

@@ -8,11 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from tensorway.core import _native, copies, dtypes, handoff, programs, registry, shapes, writes
+from tensorway.core import (
+    _native,
+    copies,
+    drivers,
+    dtypes,
+    handoff,
+    memory,
+    programs,
+    registry,
+    shapes,
+    transfers,
+    writes,
+)
 from tensorway.core import meaning as meanings
 from tensorway.core._native import Operation, Trait, View
 from tensorway.core.dtypes import DType, DTypeLike
-from tensorway.core.errors import ArgumentError, DeviceError, TensorwayError, UnsupportedError, located
+from tensorway.core.errors import ArgumentError, TensorwayError, UnsupportedError, located
 from tensorway.core.info import info_of
 from tensorway.core.meaning import PLAIN
 from tensorway.core.programs import Math
@@ -100,7 +112,7 @@ def _normalize(x: object, recipe: _Recipe, out: object) -> Any:
     if source.dtype in dtypes.COMPLEX or _native.traits(source) & Trait.PAIRED:
         raise UnsupportedError(f"cannot normalize this {source.dtype} tensor. Cast it to a real dtype first.")
     if not source.device.on_host:
-        raise DeviceError(f"normalize runs on the host, and the tensor is on {source.device}")
+        drivers.require(source.device, f"normalize a tensor on {source.device}")
     order, channel = _axes(recipe, source)
     shape = tuple(source.shape[axis] for axis in order)
     math = _math(recipe, source.dtype, channel, 1 if channel is None else shape[channel])
@@ -111,17 +123,20 @@ def _normalize(x: object, recipe: _Recipe, out: object) -> Any:
     if out is None:
         _require_float(recipe.dtype)
         target.require(recipe.dtype, shape)
-        destination = _native.allocate(shape, recipe.dtype, None, handoff.encoding_for(recipe.dtype, target))
+        encoding = handoff.encoding_for(recipe.dtype, target)
+        result, destination = transfers.fresh(
+            shape, recipe.dtype, encoding, memory.home(source), source, target
+        )
         _native.describe(destination, meanings.with_layout(None, labels))
     else:
-        destination = _checked_out(out, recipe, shape)
+        result, destination = out, _checked_out(out, recipe, shape)
     program = writes.write(source, destination, planner, writes.called("normalize"))
     if program and (out is not None or target.exporter):
         exporter = target.exporter if out is None else None
         _native.remember(
             (recipe, None, None, None), x, out, program, source, destination, exporter, copies.TRACES
         )
-    return target.receive(destination) if out is None else out
+    return target.receive(destination) if result is None else result
 
 
 def _require_float(dtype: DType) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorway.core import dtypes, plugins
+from tensorway.core import dtypes, plugins, streams
 from tensorway.core._native import View
 from tensorway.core.backend import BaseBackend
 from tensorway.core.device import CPU, Device
@@ -81,6 +81,7 @@ class PluginBackend(BaseBackend[Any]):
     def adopt(self, view: View) -> Any:
         if left := [each for each in self.obstacles(view) if each.kind != "read_only"]:
             raise UnsupportedError(f"{self.name} cannot take even a copy of the tensor: {'; '.join(left)}")
+        streams.lend_unordered(view)
         return self._own(self._call("from_tensor", TENSORS.adopt(view)), "from_tensor")
 
     def _own(self, value: object, method: str) -> Any:
@@ -91,7 +92,14 @@ class PluginBackend(BaseBackend[Any]):
     def devices(self) -> Sequence[Device]:
         return tuple(map(Device, self._call("devices"))) if self._has("devices") else (CPU,)
 
+    def admit(self, view: View, writes: bool) -> None:
+        """A plugin names its stream to `__dlpack__`, or reads `Tensor.stream`."""
+
+    def carries(self, here: Device, there: Device) -> bool:
+        try:
+            return self._has("to_device") and super().carries(here, there)
+        except TensorwayError:
+            return False  # the move may be none of this plugin's business
+
     def transfer(self, value: Any, device: Device) -> Any:
-        if not self._has("to_device"):
-            return super().transfer(value, device)
         return self._own(self._call("to_device", value, device), "to_device")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from itertools import pairwise, product
-from math import lcm
-from typing import NamedTuple
+from math import lcm, prod
+from typing import Any, NamedTuple
 
 from tensorway.core import _native, dtypes, shapes, yuv
 from tensorway.core._native import Layout, Operation, Program, Trait, View
@@ -68,6 +69,40 @@ class _Side(NamedTuple):
         return self.meaning.form.padding(self.steps) if self.meaning.form else []
 
 
+@dataclass(frozen=True, eq=False)
+class Loops:
+    """One copy, for any kernel. Each step is in bytes, or in elements where those are packed."""
+
+    source: _Side
+    destination: _Side
+    nests: list[Nest]
+    blanks: list[Nest]
+    """These write zeros."""
+    maths: list[Math]
+    compiled: dict[object, Any] = field(default_factory=dict)
+    """What drivers have made of it."""
+
+    @cached_property
+    def on_host(self) -> Program:
+        terms = [each[:4] for each in self.maths]
+        return Program(self.source.layout, self.destination.layout, self.nests, self.blanks, terms)
+
+    def run(self, source: View, destination: View) -> None:
+        self.on_host.run(source, destination)
+
+    @cached_property
+    def is_plain_copy(self) -> bool:
+        """Whether it only copies one dense run of bytes."""
+        a, b = self.source, self.destination
+        if a.dtype is not b.dtype or self.maths or self.blanks or len(self.nests) != 1:
+            return False
+        if (a.layout.traits | b.layout.traits) & (Trait.NOT_DENSE | Trait.PACKED | ENCODINGS):
+            return False
+        start, loops = self.nests[0]
+        whole = prod(length for length, _ in loops) == prod(a.storage_shape) == prod(b.storage_shape)
+        return whole and start[:2] == [0, 0] and all(steps[0] == steps[1] for _, steps in loops)
+
+
 def check_cast(source: DType, destination: DType) -> None:
     if source in dtypes.COMPLEX and destination not in dtypes.COMPLEX and destination is not dtypes.bool:
         raise UnsupportedError(
@@ -82,7 +117,7 @@ def for_values(
     order: Shape | None = None,
     math: Math | None = None,
     flip: int | None = None,
-) -> Program:
+) -> Loops:
     """Gives the destination the source's values, through any quantization and format.
 
     The destination's axis i is the source's axis order[i], reversed if i is `flip`.
@@ -90,24 +125,24 @@ def for_values(
     return _compile(_Side.of(source), _Side.of(destination), order, math, flip)
 
 
-def for_storage(source: View, destination: View, order: Shape | None = None) -> Program:
+def for_storage(source: View, destination: View, order: Shape | None = None) -> Loops:
     """Copies the stored elements, whatever they mean."""
     return _compile(_Side.of(source, raw=True), _Side.of(destination, raw=True), order, None, None)
 
 
-def for_zeros(view: View) -> Program:
+def for_zeros(view: View) -> Loops:
     return _compile_zeros(_Side.of(view))
 
 
 @lru_cache(maxsize=256)
-def _compile_zeros(side: _Side) -> Program:
-    return Program(side.layout, side.layout, [], _blanks(side.regions() + side.padding()), [])
+def _compile_zeros(side: _Side) -> Loops:
+    return Loops(side, side, [], _blanks(side.regions() + side.padding()), [])
 
 
 @lru_cache(maxsize=256)
 def _compile(
     source: _Side, destination: _Side, order: Shape | None, math: Math | None, flip: int | None
-) -> Program:
+) -> Loops:
     check_cast(source.dtype, destination.dtype)
     yuv.check_holds_chroma(source.meaning.form, destination.meaning.form)
     sources = source.regions()
@@ -127,8 +162,7 @@ def _compile(
             if maths[0].operation == Operation.DEQUANTIZE:
                 operands[2] = _flipped(operands[2], flip, last)
         nests += _nests(start, stop, operands)
-    blanks = _blanks(destination.padding())
-    return Program(source.layout, destination.layout, nests, blanks, [each[:4] for each in maths])
+    return Loops(source, destination, nests, _blanks(destination.padding()), maths)
 
 
 def _maths(source: _Side, destination: _Side, order: Shape, math: Math | None) -> list[Math]:

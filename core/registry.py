@@ -15,6 +15,7 @@ from tensorway.core.errors import ArgumentError, MissingFrameworkError, Unsuppor
 
 if TYPE_CHECKING:
     from tensorway.core.backend import BaseBackend
+    from tensorway.core.drivers import Driver
     from tensorway.core.dtypes import DType
     from tensorway.core.runtime import Checkpoints, Runtime
 
@@ -60,6 +61,9 @@ ADAPTERS = (
     Adapter("arrow", "tensorway.adapters.arrow", "pyarrow"),
     Adapter("cupy", "tensorway.adapters.cupy", "cupy"),
 )
+
+DRIVERS = {"cuda": ("tensorway.adapters.cuda", "cuda.bindings.driver")}
+"""For each kind of device that tensorway drives itself: the adapter, and the package that it needs."""
 
 _BY_NAME: dict[str, BaseBackend[Any]] = {}
 _BY_TYPE: dict[type, BaseBackend[Any] | None] = {}
@@ -170,6 +174,13 @@ def runtime(name: str) -> Runtime:
     found: Runtime | None = getattr(adapter and _load(adapter), "RUNTIME", None)
     if found is None:
         raise UnsupportedError(f"{name} holds tensors but does not run models")
+    return found
+
+
+def driver(kind: str) -> Driver:
+    module, package = DRIVERS[kind]
+    require(package, f"driving {kind} devices", kind)
+    found: Driver = importlib.import_module(module).open_driver()
     return found
 
 

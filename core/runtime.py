@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Protocol
 from tensorway.core import _native, handoff, pickling, sources
 from tensorway.core._native import View
 from tensorway.core.backend import BaseBackend
-from tensorway.core.device import Device
+from tensorway.core.device import CPU, Device
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError, UnsupportedError
 from tensorway.core.handoff import Borrowed
@@ -73,6 +73,9 @@ class Runner(ABC):
     takes_any_positional = False
     """Whether more may follow them. Those are keyed by their position."""
     takes_any_keyword = False
+    device: Device = CPU
+    takes_host_inputs = False
+    """Whether the runtime itself carries inputs from the host to its device."""
 
     def receiver(self, dtype: DType) -> BaseBackend[Any]:
         """The form in which `run` takes an input that declares this dtype. `run` never writes to it."""
@@ -154,10 +157,11 @@ def typed_source(value: object, dtype: DType, cast: bool) -> Borrowed:
     raise InputError(f"the Python numbers given do not fit {dtype}")
 
 
-def feed(source: Borrowed, dtype: DType, receiver: BaseBackend[Any]) -> Any:
-    """A checked input in the form that a runner takes."""
-    if not source.view.device.on_host:
-        raise InputError(
-            f"it is on {source.view.device}, and the model takes its inputs on the CPU. Move it first."
-        )
-    return handoff.hand_off(source, receiver, dtype=dtype, will_not_write=True)
+def feed(source: Borrowed, dtype: DType, receiver: BaseBackend[Any], runner: Runner | None = None) -> Any:
+    """A checked input in the form that a runner takes; with no runner, on the host."""
+    here, device = source.view.device, None
+    if runner is not None and runner.device != CPU:
+        device = None if here.on_host and runner.takes_host_inputs else runner.device
+    elif not here.on_host:
+        raise InputError(f"it is on {here}, and the model takes this input on the CPU. Move it first.")
+    return handoff.hand_off(source, receiver, dtype=dtype, device=device, will_not_write=True)

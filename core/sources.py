@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from tensorway.core import _native, dtypes
+from tensorway.core import _native, cuda_interface, device, dtypes, streams
 from tensorway.core._native import View
 from tensorway.core.dtypes import DType
-from tensorway.core.errors import ExchangeError, TensorwayError, UnsupportedError, type_name
+from tensorway.core.errors import ArgumentError, ExchangeError, TensorwayError, UnsupportedError, type_name
 
 PYTHON_VALUES = (bool, int, float, complex, list, tuple, range)
 """What has values but no memory to share."""
@@ -31,6 +32,11 @@ def is_masked(kind: type) -> bool:
     return issubclass(kind, getattr(sys.modules.get("numpy.ma.core"), "MaskedArray", ()))
 
 
+def _offers(value: object, attribute: str) -> bool:
+    """Without running a property, which may copy or synchronize."""
+    return attribute in getattr(value, "__dict__", ()) or hasattr(type(value), attribute)
+
+
 def has_memory(value: object) -> bool:
     """Whether `borrow` takes the value for a tensor, even if only to refuse it."""
     kind = type(value)
@@ -38,7 +44,7 @@ def has_memory(value: object) -> bool:
         return True
     if isinstance(value, type | np.generic):
         return False
-    if "__array_interface__" in getattr(value, "__dict__", ()) or hasattr(kind, "__array_interface__"):
+    if _offers(value, "__array_interface__") or _offers(value, cuda_interface.NAME):
         return True
     try:
         memoryview(value).release()  # type: ignore[arg-type]
@@ -62,6 +68,8 @@ def borrow(value: Any) -> View:
         )
     if hasattr(value, "__dlpack__") or is_capsule(value):
         return from_dlpack(value)
+    if _offers(value, cuda_interface.NAME) and not hasattr(value, "__array_interface__"):
+        return cuda_interface.borrow(value)
     try:
         interface = getattr(value, "__array_interface__", None)
         if interface is not None and interface.get("mask") is not None:
@@ -84,26 +92,48 @@ def from_array(array: np.ndarray[Any, Any]) -> View:
         raise UnsupportedError(f"an array of dtype {what} is not a tensor. {advice}") from None
 
 
-def from_dlpack(value: Any) -> View:
-    """From a producer or a capsule. A producer on a device is ordered before the default stream."""
+def from_dlpack(value: Any, stream: object = None) -> View:
+    """From a producer, which orders `stream` after its data, or from a capsule whose data is ready there."""
     if is_capsule(value):
         view = _native.from_capsule(value)
-    elif not hasattr(value, "__dlpack__"):
+        return on_stream(view, stream)
+    if not hasattr(value, "__dlpack__"):
         raise UnsupportedError(f"a {type_name(value)} is neither a DLPack capsule nor has __dlpack__")
-    else:
-        try:
-            try:
-                capsule = value.__dlpack__(max_version=(1, 1))
-            except TypeError:  # a producer from before DLPack 1.0
-                capsule = value.__dlpack__()
-        except TensorwayError:
-            raise
-        except Exception as error:
-            raise ExchangeError(f"a {type_name(value)} refused to export itself: {error}") from error
-        # The producer is held too: some capsules do not keep their memory alive.
-        view = _native.from_capsule(capsule, value)
-    view.device  # noqa: B018 - raises on an unknown kind
-    return view
+    handle = None if stream is None else streams.given(device.CPU, stream).handle
+    # The producer is held too: some capsules do not keep their memory alive.
+    view = _native.from_capsule(_capsule(value, handle), value)
+    if view.device.on_host:
+        return view
+    return streams.track_foreign(view, streams.given(view.device, stream), partial(_capsule, value))
+
+
+def _capsule(producer: Any, stream: object) -> object:
+    # The stream is always named: by default PyTorch 2.13 orders nothing, against the standard.
+    asks: tuple[dict[str, object], ...] = ({"stream": stream, "max_version": (1, 1)}, {"stream": stream})
+    if stream is None:
+        asks = (asks[0], {"max_version": (1, 1)}, asks[1], {})
+    try:
+        for keywords in asks[:-1]:
+            with suppress(TypeError):  # a producer from before DLPack 1.0, or one that knows no streams
+                return producer.__dlpack__(**keywords)
+        return producer.__dlpack__(**asks[-1])
+    except TensorwayError:
+        raise
+    except Exception as error:
+        raise ExchangeError(f"a {type_name(producer)} refused to export itself: {error}") from error
+
+
+def on_stream(view: View, stream: object) -> View:
+    """Memory with no producer to ask. Its data becomes ready on `stream`, or else on the default one."""
+    if stream is None:
+        return streams.track_foreign(view, streams.given(view.device, None))
+    return streams.track(view, checked_stream(view.device, stream))
+
+
+def checked_stream(where: device.Device, stream: object) -> streams.Stream:
+    if where.on_host:
+        raise ArgumentError(f"a tensor on {where} has no stream: pass None, not {stream!r}")
+    return streams.given(where, stream)
 
 
 def from_python(value: Any, wanted: DType | None = None, cuts: bool = True) -> np.ndarray[Any, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, SupportsIndex
 
@@ -10,8 +10,10 @@ import numpy as np
 
 from tensorway.core import (
     _native,
+    cuda_interface,
     device,
     dlpack,
+    drivers,
     dtypes,
     following,
     handoff,
@@ -19,6 +21,7 @@ from tensorway.core import (
     pickling,
     registry,
     rewrites,
+    streams,
     tensor_pickling,
     views,
     writes,
@@ -83,12 +86,14 @@ class Tensor(View):
         owner: object = None,
         release: Callable[[int], object] | None = None,
         readonly: bool = False,
+        stream: object = None,
     ) -> Tensor:
         """The info on `info.mem_size` bytes at a raw address, which is trusted.
 
         `owner` is held until the last view in any framework is gone; `release(address)` runs then, once.
+        On a device, `stream` is the one on which the data becomes ready, and `release` waits for its users.
         """
-        return _adopt(memory.wrap(address, info, Device(device), owner, release, readonly))
+        return _adopt(memory.wrap(address, info, Device(device), owner, release, readonly, stream))
 
     @staticmethod
     def from_requirements(requirements: Requirements, storage: object = None) -> Tensor:
@@ -141,6 +146,12 @@ class Tensor(View):
     @property
     def device_id(self) -> int:
         return self.device.index
+
+    @property
+    def stream(self) -> int | None:
+        """The handle of the stream on which the data becomes ready (1: the default); None on the host."""
+        stream = streams.ready(View(self))
+        return None if stream is None else int(stream.handle)
 
     # Hand-offs
 
@@ -302,6 +313,10 @@ class Tensor(View):
     def __dlpack_device__(self) -> tuple[int, int]:
         return device.to_dlpack(self.device)
 
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return cuda_interface.export(View(self))
+
     def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         # Any cast is left to NumPy, which does its own when it reads us as a buffer.
         return np.asarray(self.numpy(copy=copy), dtype, copy=False if copy is False else None)  # type: ignore[call-overload,no-any-return]
@@ -365,8 +380,14 @@ class TensorBackend(BaseBackend[Tensor]):
         tensor: Tensor = self.exporter.adopt(view)
         return tensor
 
-    def receive(self, view: View) -> Tensor:
+    def receive(self, view: View, writes: bool = True) -> Tensor:
         return self.adopt(view)
+
+    def admit(self, view: View, writes: bool) -> None:
+        """A Tensor stays on the stream of its source."""
+
+    def devices(self) -> Sequence[Device]:
+        return (CPU, *drivers.devices())
 
     def reaches(self, device: Device) -> bool:
         return True

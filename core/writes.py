@@ -18,13 +18,16 @@ from tensorway.core import (
     programs,
     shapes,
     sources,
+    transfers,
 )
 from tensorway.core import meaning as meanings
 from tensorway.core._native import Program, Trait, View
 from tensorway.core.copies import Request
+from tensorway.core.device import CPU
 from tensorway.core.errors import ArgumentError, type_name
 from tensorway.core.info import TensorInfo, info_of, mismatch
 from tensorway.core.meaning import PLAIN
+from tensorway.core.programs import Loops
 from tensorway.core.reasons import Reason, reasons_for
 from tensorway.core.shapes import Shape
 from tensorway.core.yuv import Frames
@@ -54,36 +57,43 @@ def writable(value: object) -> View:
     return view
 
 
-def _dense_like(view: View, zeroed: bool = False) -> View:
-    fresh = _native.allocate(view.shape, view.dtype, zeroed=zeroed)
-    _native.describe(fresh, view._meaning)
-    return fresh
-
-
 def called(verb: str) -> list[Reason]:
     return [Reason(f"{verb} was called", "copy", asked=True)]
 
 
 def write(
-    source: View, destination: View, planner: Callable[[View, View], Program], why: list[Reason]
+    source: View, destination: View, planner: Callable[[View, View], Loops], why: list[Reason]
 ) -> Program | None:
-    """Runs the planner's program between any two tensors. Returns it if it ran on just those two."""
-    given = source, destination
-    if not source.device.on_host:
-        source = placement.carrier_from(source.device).carry(source)
-    if not destination.device.on_host:
-        destination = _dense_like(destination, zeroed=True)
-    program = planner(source, destination)
+    """Runs the planner's loops between any two tensors. Returns a host program that ran on just those."""
+    given = source
+    if not destination.device.on_host and not transfers.is_driven(destination):
+        staged = _staging(destination)
+        write(source, staged, planner, [])
+        placement.by_framework(CPU, destination.device).assign(staged, destination)
+        copies.record(why, destination.nbytes)
+        return None
+    loops, place = planner(source, destination), memory.home(destination)
     if shapes.overlap(source, destination):
-        apart = _dense_like(source)
-        programs.for_storage(source, apart).run(source, apart)
+        source = placement.dense_copy(source)
         copies.record([_OVERLAP], source.nbytes)
-        source, program = apart, planner(apart, destination)
-    program.run(source, destination)
-    if destination is not given[1]:
-        placement.carrier_to(given[1].device).assign(destination, given[1])
+    if memory.home(source) == place:
+        pass
+    elif loops.is_plain_copy and type(placement.find(source.device, place)) is placement.Move:
+        transfers.copy(source, destination)
+        copies.record(why, destination.nbytes)
+        return None
+    else:
+        source = placement.carried(source, place)
+    transfers.run(loops if source is given else planner(source, destination), source, destination)
     copies.record(why, destination.nbytes)
-    return program if source is given[0] and destination is given[1] else None
+    return loops.on_host if source is given and place == CPU else None
+
+
+def _staging(view: View) -> View:
+    """Zeroed host memory for a tensor that only a framework can write to."""
+    fresh = _native.allocate(view.shape, view.dtype, zeroed=True)
+    _native.describe(fresh, view._meaning)
+    return fresh
 
 
 def _unquantized(view: View) -> View:
@@ -130,7 +140,7 @@ def into(
 
 def converted(tensor: View, source: View, info: TensorInfo, request: Request) -> View:
     """New dense memory, on the source's device, with its values. `source` is the tensor, or it relabelled."""
-    fresh = memory.allocate(info, memory.home(source), filled=True)
+    fresh = memory.allocate(info, memory.home(source), filled=True, like=source)
     _native.describe(fresh, info._meaning)
     if program := cast_to(source, fresh, called(str(request[0]))):
         _native.remember(
@@ -141,10 +151,10 @@ def converted(tensor: View, source: View, info: TensorInfo, request: Request) ->
 
 def set_zero(tensor: View) -> None:
     view = writable(tensor)
-    if view.device.on_host:
-        programs.for_zeros(view).run(view, view)
+    if view.device.on_host or transfers.is_driven(view):
+        transfers.run(programs.for_zeros(view), view, view)
     else:
-        placement.carrier_to(view.device).assign(_dense_like(view, zeroed=True), view)
+        placement.by_framework(CPU, view.device).assign(_staging(view), view)
 
 
 def set_data(tensor: View, values: object) -> None:

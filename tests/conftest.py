@@ -19,6 +19,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--simulated-gpu", action="store_true", help="run tests/cuda on a simulated driver")
+
+
 @pytest.fixture(params=programs.instruction_sets())
 def instruction_set(request):
     """Runs a test on each path of the kernel that this CPU has."""

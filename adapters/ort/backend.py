@@ -1,17 +1,21 @@
 """ONNX Runtime's OrtValues."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnxruntime import OrtValue, SparseTensor
+from onnxruntime import OrtValue, SparseTensor, get_available_providers
 from onnxruntime.capi import _pybind_state as capi
 
-from tensorway.core import _native, dtypes, sources
+from tensorway.core import _native, drivers, dtypes, sources
 from tensorway.core._native import Exporter, Importer, Trait, View
 from tensorway.core.backend import BaseBackend
+from tensorway.core.device import CPU, Device
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import UnsupportedError
 from tensorway.core.shapes import ENCODINGS
+
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 
 
 def _exists(dtype: DType) -> bool:
@@ -89,7 +93,8 @@ class OrtBackend(BaseBackend[Any]):
         if not native.is_tensor() or kind == "tensor(string)":
             raise UnsupportedError(f"the OrtValue holds a {kind}, which is not a tensor of numbers")
         if native.device_name().lower() != "cpu":
-            return sources.from_dlpack(value if hasattr(value, "__dlpack__") else native)
+            view = sources.from_dlpack(value if hasattr(value, "__dlpack__") else native)
+            return view if view.dtype == kind else _native.review(view, view.shape, dtypes.dtype(kind))
         address = native.data_ptr()
         array = getattr(value, "_numpy_obj", None)
         # ONNX Runtime 1.32 forgets that an array it shares is read-only.
@@ -102,11 +107,22 @@ class OrtBackend(BaseBackend[Any]):
     def adopt(self, view: View) -> Any:
         if view.dtype in _DLPACK_DTYPES:
             return self.exporter.adopt(view)
+        if not view.device.on_host:
+            raise UnsupportedError(f"this release of ONNX Runtime cannot share {view.dtype} on {view.device}")
         # This constructor reads only the array's address and shape, and these dtypes are at most a byte wide.
         stand_in = _native.review(view, view.shape, dtypes.uint8, [0] * view.rank)
         value = OrtValue.ortvalue_from_numpy_with_onnx_type(_native.to_ndarray(stand_in), view.dtype.onnx)
         setattr(value, _native.MARK, view.buffer)
         return value
+
+    def devices(self) -> Sequence[Device]:
+        # A build for the CPU wraps CUDA memory all the same, and then cannot compute on it.
+        return (CPU, *drivers.devices()) if PROVIDERS["cuda"] in get_available_providers() else (CPU,)
+
+    def lacks(self, device: Device) -> str | None:
+        if device.kind == "cuda" and PROVIDERS["cuda"] not in get_available_providers():
+            return "this build of ONNX Runtime has no CUDA provider, which comes with onnxruntime-gpu"
+        return None
 
 
 BACKEND = OrtBackend()

@@ -6,6 +6,7 @@ from typing import Any
 
 import onnxruntime
 
+from tensorway.adapters.ort.backend import PROVIDERS
 from tensorway.adapters.ort.runner import SessionRunner
 from tensorway.core.device import Device
 from tensorway.core.errors import (
@@ -18,7 +19,6 @@ from tensorway.core.errors import (
 )
 from tensorway.core.runtime import Runner
 
-_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 _SESSION_KEYWORDS = ("sess_options", "providers", "provider_options", "disabled_optimizers")
 
 
@@ -26,12 +26,12 @@ class OrtRuntime:
     name = "ort"
 
     def load(self, source: object, device: Device, options: object) -> Runner:
-        provider = _PROVIDERS.get(device.kind, f"a provider for {device.kind}")
+        provider = PROVIDERS.get(device.kind, f"a provider for {device.kind}")
         if isinstance(source, onnxruntime.InferenceSession):
             if options is not None:
                 raise ArgumentError("options cannot be applied to an InferenceSession that already exists")
             _require([provider], source.get_providers(), device, "the session has")
-            return SessionRunner(source)
+            return _runner(source, device)
 
         keywords = _keywords(options)
         # TF32 is on by default, and would lower the precision of float32 models.
@@ -54,10 +54,18 @@ class OrtRuntime:
         # ONNX Runtime 1.32 only logs a provider that fails to start, and goes on with the CPU.
         _require(wanted, session.get_providers(), device, "the session started with")
         session.disable_fallback()
-        return SessionRunner(session)
+        return _runner(session, device)
 
     def silence(self) -> None:
         onnxruntime.set_default_logger_severity(4)
+
+
+def _runner(session: Any, device: Device) -> Runner:
+    if device.kind == "cuda":
+        index = int(session.get_provider_options()[PROVIDERS["cuda"]].get("device_id", 0))
+        if index != device.index:
+            raise DeviceError(f"cannot run on {device}: the session's CUDA provider is on cuda:{index}")
+    return SessionRunner(session, device)
 
 
 def _require(wanted: list[str], present: list[str], device: Device, holder: str) -> None:

@@ -10,6 +10,7 @@ from tensorway.adapters.ort.backend import BACKEND, OrtBackend, detached
 from tensorway.core import _native, dtypes, handoff, registry, sources
 from tensorway.core._native import Exporter, View
 from tensorway.core.backend import BaseBackend
+from tensorway.core.device import Device
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError, ModelError, UnsupportedError, type_name
 from tensorway.core.reasons import Reason, reasons_for
@@ -27,7 +28,7 @@ class _Feed(OrtBackend):
         self.exporter = Exporter(np.ndarray, [dtype] if self._as_array else [], self.refuses)
 
     def adopt(self, view: View) -> Any:
-        return _native.to_ndarray(view) if self._as_array else BACKEND.adopt(view)
+        return _native.to_ndarray(view) if self._as_array and view.device.on_host else BACKEND.adopt(view)
 
 
 _FEEDS = {dtype: _Feed(dtype) for dtype in dtypes.ALL}
@@ -76,9 +77,17 @@ def _is_object_array(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == object
 
 
+def _is_on_device(value: object) -> bool:
+    return isinstance(value, OrtValue) and value.is_tensor() and value.device_name() != "cpu"
+
+
 class SessionRunner(Runner):
-    def __init__(self, session: Any) -> None:
+    takes_host_inputs = True  # some, such as shapes, it wants there
+
+    def __init__(self, session: Any, device: Device) -> None:
         self._session = session
+        self.device = device
+        self._is_on_host = device.on_host
         # The Python `run` repeats our checks, and falls back to the CPU when a provider fails.
         self._direct = type(session) is InferenceSession and "run" not in vars(session)
         self.inputs = tuple(map(_describe, session.get_inputs()))
@@ -125,8 +134,9 @@ class SessionRunner(Runner):
         else:
             positions = {name: position for position, name in enumerate(names)}
         exotic = self._exotic and not self._exotic.isdisjoint(names)
-        if (into or exotic) and self._can_bind(feeds):
-            values = self._run_bound(feeds, names, into or {})
+        stays = not self._is_on_host and any(map(_is_on_device, feeds.values()))
+        if (into or exotic or stays) and self._can_bind(feeds):
+            values = self._run_bound(feeds, names, into or {}, stays)
         elif exotic:
             values = self._run_unbound(feeds, names)
         else:
@@ -155,7 +165,7 @@ class SessionRunner(Runner):
         settings = self._session.get_provider_options()
         providers = [(name, settings.get(name, {})) for name in self._session.get_providers()]
         try:
-            return SessionRunner(InferenceSession(model, options, providers, enable_fallback=0))
+            return SessionRunner(InferenceSession(model, options, providers, enable_fallback=0), self.device)
         except Exception as error:
             raise ModelError(f"cannot load the model with its layers as outputs: {error}") from error
 
@@ -163,7 +173,10 @@ class SessionRunner(Runner):
         """Python has no way to bind strings, sequences or maps."""
         return all(self._inputs[name].dtype or isinstance(value, OrtValue) for name, value in feeds.items())
 
-    def _run_bound(self, feeds: dict[str, Any], names: Sequence[str], into: Mapping[str, View]) -> list[Any]:
+    def _run_bound(
+        self, feeds: dict[str, Any], names: Sequence[str], into: Mapping[str, View], stays: bool
+    ) -> list[Any]:
+        """With `stays`, tensors are returned on the device. The run ends by waiting for its own stream."""
         # A fresh binding for each call: a reused one overwrites the results of the call before.
         binding = self._session.io_binding()
         inputs = {
@@ -178,6 +191,8 @@ class SessionRunner(Runner):
         for name in names:
             if name in targets:
                 binding.bind_ortvalue_output(name, targets[name])
+            elif stays and self._outputs[name].dtype:
+                binding.bind_output(name, self.device.kind, self.device.index)
             else:
                 binding.bind_output(name)
         self._session.run_with_iobinding(binding)

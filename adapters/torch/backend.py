@@ -1,19 +1,20 @@
 """PyTorch's tensors."""
 
 from collections.abc import Sequence
+from functools import partial
 from operator import attrgetter
 
 import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from tensorway.core import _native, device, dtypes, sources
+from tensorway.core import _native, device, dtypes, sources, streams
 from tensorway.core._native import Exporter, Importer, Trait, View
 from tensorway.core.backend import BaseBackend
 from tensorway.core.device import CPU, Device
 from tensorway.core.dtypes import DType
-from tensorway.core.errors import DeviceError, OutOfMemoryError, UnsupportedError, type_name
+from tensorway.core.errors import DeviceError, OutOfMemoryError, UnsupportedError, gist, type_name
 from tensorway.core.shapes import ENCODINGS, Shape
-from tensorway.core.tensor import TENSORS
+from tensorway.core.streams import LEGACY, Stream
 
 _FLOAT4 = dtypes.float4_e2m1fn
 
@@ -44,6 +45,18 @@ def native_device(where: Device) -> torch.device:
     return torch.device("cpu") if where == CPU else torch.device("cuda", where.index)
 
 
+def _current_stream(where: Device) -> Stream:
+    stream = torch.cuda.current_stream(where.index)
+    return Stream(where, stream.cuda_stream or LEGACY, stream)
+
+
+def _precede(stream: Stream, handle: int | None) -> None:
+    """Has PyTorch order a consumer's stream after one of its own."""
+    assert isinstance(stream.keeper, torch.cuda.Stream)
+    with torch.cuda.device(stream.device.index), torch.cuda.stream(stream.keeper):
+        torch.empty(0, device=native_device(stream.device)).__dlpack__(stream=handle)
+
+
 def _pin(value: torch.Tensor) -> None:
     """Makes the storage refuse to be resized, as by resize_ or out=, which would free it under its views.
 
@@ -63,6 +76,7 @@ class TorchBackend(BaseBackend[torch.Tensor]):
         _DLPACK_DTYPES,
         refuses,
         keeper=torch.Tensor.untyped_storage,
+        stream=_EXCHANGE_API if _HAS_EXCHANGE_API else lambda at: torch.cuda.current_stream(at).cuda_stream,
     )
     importers = dict.fromkeys(
         (torch.Tensor, torch.nn.Parameter),
@@ -116,11 +130,17 @@ class TorchBackend(BaseBackend[torch.Tensor]):
         stride = [step * value.element_size() for step in value.stride()] or None
         if value.is_cpu:
             view = _native.wrap(storage, address, shape, dtype, stride, encoding)
-        else:
-            # A real export orders the stream, and leaves a producer that can order the next consumer's.
-            producer = torch.empty(0, dtype=torch.uint8, device=value.device).set_(storage)
-            where = device.to_dlpack(sources.from_dlpack(producer).device)
-            view = _native.wrap(producer, address, shape, dtype, stride, encoding, where)
+        elif value.is_cuda:
+            where = Device(_GPU_KIND, value.get_device())
+            view = _native.wrap(storage, address, shape, dtype, stride, encoding, device.to_dlpack(where))
+            stream = _current_stream(where)
+            view = streams.track(view, stream, reused_there=True, producer=partial(_precede, stream))
+        else:  # only an export tells DLPack's name for the device
+            producer = sources.from_dlpack(
+                torch.empty(0, dtype=torch.uint8, device=value.device).set_(storage)
+            )
+            named = device.to_dlpack(producer.device)
+            view = _native.wrap(producer.buffer, address, shape, dtype, stride, encoding, named)
         if view.size and _native.span(view)[1] > start + storage.nbytes():
             raise UnsupportedError("the torch tensor reaches past the end of its storage, which was shrunk")
         return view
@@ -131,10 +151,7 @@ class TorchBackend(BaseBackend[torch.Tensor]):
             view = _native.review(view, (*view.shape[:-1], view.shape[-1] // 2), dtypes.uint8)
         elif dtype not in _DLPACK_DTYPES:
             view = _native.review(view, view.shape, dtypes.uint8, view.stride)
-        if view.device == CPU:
-            tensor: torch.Tensor = self.exporter.adopt(view)
-        else:
-            tensor = from_dlpack(TENSORS.adopt(view))  # passes PyTorch's current stream
+        tensor: torch.Tensor = self.exporter.adopt(view)
         return tensor if view.dtype is dtype else tensor.view(_TO_TORCH[dtype])
 
     def pin(self, value: torch.Tensor) -> None:
@@ -143,6 +160,24 @@ class TorchBackend(BaseBackend[torch.Tensor]):
 
     def devices(self) -> Sequence[Device]:
         return (CPU, *(Device(_GPU_KIND, index) for index in range(torch.cuda.device_count())))
+
+    def lacks(self, device: Device) -> str | None:
+        built_for_cpu = device.kind == "cuda" and not torch.version.cuda
+        return f"PyTorch {torch.__version__} is built without CUDA" if built_for_cpu else None
+
+    def stream(self, device: Device) -> Stream | None:
+        if device not in self.devices():
+            return None
+        return _current_stream(device) if torch.cuda.is_initialized() else Stream(device)  # type: ignore[no-untyped-call]
+
+    def allocate(self, shape: Shape, dtype: DType, device: Device) -> torch.Tensor:
+        shape = (*shape[:-1], shape[-1] // 2) if dtype is _FLOAT4 else shape
+        try:
+            return torch.empty(shape, dtype=_TO_TORCH[dtype], device=native_device(device))
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemoryError(
+                f"cannot allocate {dtype}{list(shape)} on {device}: {gist(error)}"
+            ) from error
 
     def transfer(self, value: torch.Tensor, device: Device) -> torch.Tensor:
         try:

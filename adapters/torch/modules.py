@@ -17,7 +17,7 @@ import torch
 from tensorway.adapters.torch.backend import BACKEND
 from tensorway.adapters.torch.exporting import export
 from tensorway.adapters.torch.recording import record_modules
-from tensorway.core import copies, dtypes, handoff
+from tensorway.core import copies, dtypes, handoff, streams
 from tensorway.core._native import View
 from tensorway.core.containers import is_text, map_tensors, tensors_in
 from tensorway.core.device import CPU, Device
@@ -87,7 +87,7 @@ class ModuleRunner(Runner):
 
     def __init__(self, module: torch.nn.Module, device: Device) -> None:
         self._module = module
-        self._device = device
+        self.device = device
         parameters = _parameters(module.forward)
         kinds = {each.kind for each in parameters}
         named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
@@ -97,7 +97,7 @@ class ModuleRunner(Runner):
         self.takes_any_keyword = _Parameter.VAR_KEYWORD in kinds
 
     def prepare(self, info: ValueInfo, value: object, cast: bool) -> Any:
-        changes: dict[str, Any] = {} if self._device == CPU else {"device": self._device}
+        changes: dict[str, Any] = {} if self.device == CPU else {"device": self.device}
         wanted = self._float_dtype() if cast else None
 
         def feed(leaf: object) -> object:
@@ -120,6 +120,7 @@ class ModuleRunner(Runner):
         self, feeds: dict[Any, Any], names: Sequence[str] | None, into: Mapping[str, View] | None
     ) -> tuple[Mapping[str, int], list[Any]]:
         arguments, keywords = self._arguments(feeds)
+        given = [] if self.device == CPU else tensors_in(feeds)
         with torch.no_grad(), _evaluating(self._module):
             if self._activations is None:
                 result = self._module(*arguments, **keywords)
@@ -128,6 +129,8 @@ class ModuleRunner(Runner):
         items = named_outputs(map_tensors(_alias, result))
         del result
         items = _owned(items)
+        if self.device != CPU:
+            _give_back(given, self.device)
         return {name: position for position, name in enumerate(items)}, list(items.values())
 
     def _arguments(self, feeds: dict[Any, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -183,6 +186,13 @@ def named_outputs(result: Any) -> dict[str, Any]:
         names = getattr(result, "_fields", None) or getattr(result, "__match_args__", ())
         return dict(zip(names or (f"output_{index}" for index in range(len(result))), result, strict=True))
     return {"output": result}
+
+
+def _give_back(inputs: list[Any], device: Device) -> None:
+    """The module is still reading them, so another framework's stream must not write to them yet."""
+    if stream := BACKEND.stream(device):
+        for each in filter(BACKEND.owns, inputs):
+            streams.give_back(BACKEND.borrow(each), stream)
 
 
 def _alias(leaf: object) -> object:

@@ -15,7 +15,7 @@ from tensorway.adapters.torch.modules import ModuleRunner, named_outputs
 from tensorway.adapters.torch.recording import record_graph
 from tensorway.core._native import View
 from tensorway.core.backend import BaseBackend
-from tensorway.core.device import CPU, Device
+from tensorway.core.device import Device
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import ModelError, ModelNotFoundError, gist
 from tensorway.core.reasons import Reason
@@ -49,6 +49,9 @@ class _Feed(TorchBackend):
             Reason(each, "other") if each.kind == "read_only" else each for each in BACKEND.obstacles(tensor)
         ]
 
+    def admit(self, view: View, writes: bool) -> None:
+        BACKEND.admit(view, True)
+
     def adopt(self, view: View) -> torch.Tensor:
         return BACKEND.adopt(view)
 
@@ -75,10 +78,7 @@ class ProgramRunner(ModuleRunner):
         self._by_position = len(arguments)
         self.positional = (*self.positional[: len(arguments)], *keywords)
         examples = dict(zip(self.positional, [*arguments, *keywords.values()], strict=True))
-        # A declared dtype would have the input refused unless it is on the host.
-        self.inputs = tuple(
-            _describe(name, each if device == CPU else None) for name, each in examples.items()
-        )
+        self.inputs = tuple(_describe(name, each) for name, each in examples.items())
         given = [getattr(each, "meta", {}).get("val") for each in pytree.tree_leaves(list(nodes)[-1].args)]
         results = named_outputs(pytree.tree_unflatten(given, program.call_spec.out_spec))
         if all(isinstance(each, torch.Tensor) for each in results.values()):

@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorway.core import plugins, registry
 from tensorway.core.backend import BaseBackend
+from tensorway.core.device import Device, DeviceLike
 from tensorway.core.errors import ArgumentError
 from tensorway.testing._checks import CHECKS as _CHECKS
 from tensorway.testing._subject import Subject
@@ -19,12 +20,17 @@ CHECKS = tuple(_CHECKS)
 
 
 def check_backend(
-    backend: object, checks: str | Iterable[str] | None = None, *, read: Callable[[Any], object] | None = None
+    backend: object,
+    checks: str | Iterable[str] | None = None,
+    *,
+    device: DeviceLike = None,
+    read: Callable[[Any], object] | None = None,
 ) -> None:
     """Raises an AssertionError that lists each check which the backend fails.
 
     backend: its name, or a plugin's object or class, which need not be installed.
     checks: one or more of CHECKS; by default all.
+    device: where its values are made; by default the CPU, or else its first device.
     read: gives a value's elements by the framework's own means, as an array or nested lists. Without it, a
         fault in `from_tensor` that `to_tensor` undoes is not seen.
     """
@@ -40,7 +46,7 @@ def check_backend(
             stack.enter_context(plugins.trying(plugin))
         for name in names:
             try:
-                _CHECKS[name](Subject(found, read))
+                _CHECKS[name](Subject(found, None if device is None else Device(device), read))
             except Exception as error:
                 failures[name] = error
     if failures:

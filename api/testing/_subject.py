@@ -11,7 +11,7 @@ import numpy as np
 from tensorway._convert import as_tensor, convert
 from tensorway.core import dtypes
 from tensorway.core.backend import BaseBackend
-from tensorway.core.device import CPU
+from tensorway.core.device import CPU, Device
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import TensorwayError
 from tensorway.core.tensor import Tensor, empty
@@ -58,14 +58,16 @@ def sample(dtype: DType, shape: tuple[int, ...]) -> Array:
 
 
 class Subject:
-    def __init__(self, backend: BaseBackend[Any], read: Callable[[Any], object] | None) -> None:
+    def __init__(
+        self, backend: BaseBackend[Any], device: Device | None, read: Callable[[Any], object] | None
+    ) -> None:
         self.backend, self.name, self._read = backend, backend.name, read
         devices = backend.devices()
         expect(devices, "it has no device here")
-        self.home = CPU if CPU in devices else devices[0]
+        self.home = device or (CPU if CPU in devices else devices[0])
 
     def tensor(self, array: Array) -> Tensor:
-        """The values on new, aligned memory on the backend's first device."""
+        """The values on new, aligned memory on the device under test."""
         tensor = empty(array.shape, array.dtype, device=self.home)
         as_tensor(array).copy_to(tensor)
         return tensor

@@ -41,7 +41,7 @@ def test_a_device_tensor_is_described_viewed_and_passed_on():
     capsules.release(managed)
 
 
-@pytest.mark.parametrize("device", [(2, 63), (13, 0), (4, 0)])
+@pytest.mark.parametrize("device", [(2, 63), (13, 63), (4, 0)])
 @pytest.mark.parametrize(
     "read",
     [

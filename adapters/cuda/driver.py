@@ -1,0 +1,128 @@
+"""The Driver for CUDA. It never synchronizes a device: each wait is for one event."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cuda.bindings import driver as cu
+
+from tensorway.adapters.cuda import kernel, pools
+from tensorway.adapters.cuda.contexts import Event, call, context, handle_of
+from tensorway.adapters.cuda.pinned import PinnedPool
+from tensorway.adapters.cuda.reaper import Reaper
+from tensorway.core import _native, device, dtypes, programs
+from tensorway.core._native import Storage, View
+from tensorway.core.device import CPU, Device
+from tensorway.core.errors import DeviceError, ExchangeError, gist
+from tensorway.core.programs import Loops
+from tensorway.core.streams import Stream
+
+_OLDEST = 12050  # for cuCtxRecordEvent
+_CPU_KIND, _PINNED_KIND = (device.to_dlpack(each)[0] for each in (CPU, Device("cuda_host")))
+_STAGED_FROM = 1 << 20
+"""Below this, the driver's own staging is as quick, and small results would only clutter the pool."""
+_CHUNK = 16 << 20
+
+
+def open_driver() -> CudaDriver:
+    try:
+        (status,) = cu.cuInit(0)
+    except Exception as error:  # each release of cuda-bindings has its own class for a missing library
+        raise DeviceError(f"no NVIDIA driver is installed ({gist(error)})") from error
+    if status == cu.CUresult.CUDA_ERROR_NO_DEVICE:
+        raise DeviceError("the NVIDIA driver finds no GPU, or CUDA_VISIBLE_DEVICES hides them all")
+    if status:
+        raise DeviceError(f"the NVIDIA driver does not start ({status.name}), as after a fork")
+    if (version := call(cu.cuDriverGetVersion)) < _OLDEST:
+        raise DeviceError(
+            f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}, before 12.5"
+        )
+    return CudaDriver(call(cu.cuDeviceGetCount))
+
+
+def _attributes(address: int, *names: str) -> list[int]:
+    """All are 0 for ordinary host memory."""
+    wanted = [getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
+    return [int(each) for each in call(cu.cuPointerGetAttributes, len(wanted), wanted, address)]
+
+
+class CudaDriver:
+    def __init__(self, count: int) -> None:
+        self._devices = tuple(Device("cuda", index) for index in range(count))
+        self.reaper = Reaper()
+        self.pinned = PinnedPool(self.reaper)
+
+    def devices(self) -> Sequence[Device]:
+        return self._devices
+
+    def device_of(self, address: int) -> Device:
+        kind, index = _attributes(address, "MEMORY_TYPE", "DEVICE_ORDINAL")
+        if not kind:
+            raise ExchangeError(f"CUDA knows no memory at {address:#x}")
+        return Device("cuda_host") if kind == cu.CUmemorytype.CU_MEMORYTYPE_HOST else Device("cuda", index)
+
+    def order(self, before: Stream, after: Stream) -> None:
+        Event(context(before.device.index), before).precede(after)
+
+    def wait(self, stream: Stream) -> None:
+        Event(context(stream.device.index), stream).wait()
+
+    def hold(self, memory: object, device: Device, streams: Sequence[Stream] | None) -> None:
+        users = [None] if streams is None else streams
+        self.reaper.hold(memory, lambda: [Event(context(device.index), each, sleeps=True) for each in users])
+
+    def allocate(self, size: int, stream: Stream) -> Storage:
+        return pools.allocate(size, stream, self.reaper)
+
+    def allocate_pinned(self, size: int) -> Storage:
+        return self.pinned.allocate(size, _PINNED_KIND)
+
+    def allocate_landing(self, size: int) -> Storage:
+        pinned = self.pinned.lend(size, _CPU_KIND) if size >= _STAGED_FROM else None
+        return _native.allocate_storage(size, False, 64) if pinned is None else pinned
+
+    def zero(self, address: int, size: int, stream: Stream) -> None:
+        with context(stream.device.index):
+            call(cu.cuMemsetD8Async, address, 0, size, handle_of(stream))
+
+    def copy(self, source: View, destination: View, stream: Stream) -> None:
+        size, queue = source.size, handle_of(stream)
+        with context(stream.device.index) as here:
+            if destination.device.on_host:
+                call(cu.cuMemcpyDtoHAsync, destination.address, source.address, size, queue)
+                self.wait(stream)
+            elif source.device.on_host:
+                self._upload(source, destination.address, stream)
+            elif source.device.index == destination.device.index:
+                call(cu.cuMemcpyDtoDAsync, destination.address, source.address, size, queue)
+            else:
+                there = context(source.device.index).handle
+                call(
+                    cu.cuMemcpyPeerAsync, destination.address, here.handle, source.address, there, size, queue
+                )
+
+    def _upload(self, source: View, address: int, stream: Stream) -> None:
+        """Ordinary memory goes through two pinned buffers: we fill one while the GPU reads the other."""
+        size, queue = source.size, handle_of(stream)
+        is_staged = size >= _STAGED_FROM and not _attributes(source.address, "MEMORY_TYPE")[0]
+        chunk = min(_CHUNK, size)
+        staging = self.pinned.lend(min(2 * chunk, size), _CPU_KIND, stream) if is_staged else None
+        if staging is None:
+            call(cu.cuMemcpyHtoDAsync, address, source.address, size, queue)
+            self.wait(stream)  # the caller may change its memory as soon as we return
+            return
+        in_flight: list[Event] = []
+        for start in range(0, size, chunk):
+            length = min(chunk, size - start)
+            piece = _native.review(source, [length], dtypes.uint8, offset=start)
+            slot = _native.review(_native.whole(staging), [length], dtypes.uint8, offset=start % (2 * chunk))
+            if start >= 2 * chunk:
+                in_flight.pop(0).wait()
+            programs.for_storage(piece, slot).run(piece, slot)
+            call(cu.cuMemcpyHtoDAsync, address + start, slot.address, length, queue)
+            if start + 2 * chunk < size:
+                in_flight.append(Event(context(stream.device.index), stream))
+
+    def run(self, loops: Loops, source: View, destination: View, stream: Stream) -> None:
+        with context(stream.device.index):
+            kernel.run(loops, source, destination, stream, self)

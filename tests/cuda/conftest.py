@@ -1,0 +1,78 @@
+"""These tests run on a GPU, or with --simulated-gpu on a simulated driver. With neither they skip."""
+
+import gc
+
+import pytest
+from cuda.bindings import driver as cu
+
+import tensorway as tw
+from tensorway.core import drivers
+
+from support import gpu, simulator
+
+
+@pytest.fixture(scope="session")
+def _driver(request):
+    if request.config.getoption("--simulated-gpu"):
+        from support.simulator import cupy_runtime
+
+        simulator.install()
+        cupy_runtime.install()
+        assert drivers.absence(tw.Device("cuda")) is None
+    elif missing := drivers.absence(tw.Device("cuda")):
+        pytest.skip(missing)
+    gpu.call(cu.cuCtxPushCurrent, gpu.call(cu.cuDevicePrimaryCtxRetain, 0))
+    gc.freeze()  # each test ends with a collection
+    return drivers.find(tw.Device("cuda"))
+
+
+@pytest.fixture
+def driver(_driver):
+    """After the test, all queued work has run and none of it has faulted."""
+    yield _driver
+    gc.collect()
+    _driver.reaper.drain()
+    if not gpu.is_simulated():
+        gpu.call(cu.cuCtxSynchronize)
+        return
+    with simulator.machine.lock:
+        simulator.machine.finish(simulator.machine.everything())
+        faults, simulator.machine.faults = simulator.machine.faults, []
+        simulator.machine.calls.clear()
+    assert not faults
+
+
+@pytest.fixture
+def calls(driver, monkeypatch):
+    """The name of each function of the driver's that tensorway calls."""
+    made = []
+
+    class Recorder:
+        def __getattr__(self, name):
+            if name.startswith("cu") and name[2].isupper():
+                made.append(name)
+            return getattr(cu, name)
+
+    for module in ("contexts", "driver", "kernel", "pinned", "pools"):
+        monkeypatch.setattr(f"tensorway.adapters.cuda.{module}.cu", Recorder())
+    return made
+
+
+@pytest.fixture(params=gpu.FRAMEWORKS)
+def framework(request, driver):
+    return gpu.FRAMEWORKS[request.param]()
+
+
+@pytest.fixture
+def ort_on_cuda(driver, monkeypatch):
+    """A build for the CPU holds CUDA memory just as one for CUDA does. It only cannot compute on it."""
+    tw.backend("ort")
+    monkeypatch.setattr(
+        "tensorway.adapters.ort.backend.get_available_providers", lambda: ["CUDAExecutionProvider"]
+    )
+
+
+@pytest.fixture
+def jax_on_cuda(driver):
+    if tw.Device("cuda") not in tw.backend("jax").devices():
+        pytest.skip("JAX has no GPU")

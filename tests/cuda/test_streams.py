@@ -1,0 +1,291 @@
+"""Races between a writer on a side stream and each consumer, and the reuse of memory."""
+
+import gc
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from cuda.bindings import driver as cu
+
+import tensorway as tw
+from tensorway.core import streams
+
+from support import capsules, gpu
+
+pytestmark = pytest.mark.usefixtures("driver")
+
+SIZE = 1024
+INFO = tw.TensorInfo.create_nd([SIZE], "uint8")
+
+
+class Interface:
+    def __init__(self, address, stream):
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "shape": (SIZE,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "stream": stream,
+        }
+
+
+@contextmanager
+def producing(kind):
+    """Gives a function for a value, the value's address, and the side stream on which it is written."""
+    if kind in gpu.FRAMEWORKS:
+        framework = gpu.FRAMEWORKS[kind]()
+        stream, handle = framework.stream()
+        with framework.on(stream):
+            value = framework.empty(SIZE)
+
+        def take():
+            with framework.on(stream):
+                return tw.as_tensor(value)
+
+        yield take, framework.address(value), handle
+        return
+    memory, stream = gpu.Memory(SIZE), gpu.Stream()
+    takes = {
+        "address": lambda: tw.Tensor.wrap(memory.address, INFO, device="cuda", stream=stream),
+        "interface": lambda: tw.as_tensor(Interface(memory.address, stream.ptr)),
+    }
+    yield takes[kind], memory.address, stream.ptr
+    memory.free()
+
+
+def consumer(kind, request):
+    """A function that reads a tensor as that consumer's next kernel would."""
+    stream = gpu.Stream()
+    if kind in gpu.FRAMEWORKS:
+        framework = gpu.FRAMEWORKS[kind]()
+        own, handle = framework.stream()
+
+        def through_framework(tensor):
+            with framework.on(own):
+                value = tw.convert(tensor, kind, copy=False)
+                return gpu.read(framework.address(value), SIZE, handle)
+
+        return through_framework
+    if kind == "jax":
+        request.getfixturevalue("jax_on_cuda")
+        return lambda tensor: np.asarray(tw.convert(tensor, "jax", copy=False) + 0)
+    if kind == "ort":
+        request.getfixturevalue("ort_on_cuda")
+
+    def through_capsule(tensor):
+        managed = capsules.consume(tensor.__dlpack__(stream=stream.ptr, max_version=(1, 0)))
+        data = gpu.read(managed.tensor.data, SIZE, stream.ptr)
+        capsules.release(managed)
+        return data
+
+    def through_interface(tensor):
+        interface = tensor.__cuda_array_interface__
+        gpu.finish(interface["stream"])
+        return gpu.read(interface["data"][0], SIZE, stream.ptr)
+
+    def into_another_stream(tensor):
+        scratch = tw.from_dlpack(tw.empty(SIZE, "uint8", device="cuda"), stream=stream)
+        tensor.copy_to(scratch)
+        return gpu.read(scratch.address, SIZE, stream.ptr)
+
+    return {
+        "capsule": through_capsule,
+        "interface": through_interface,
+        "copy_to": into_another_stream,
+        "to_host": lambda tensor: tensor.to_host().numpy(),
+        "cast": lambda tensor: tensor.astype("float32").to_host().numpy(),
+        "ort": lambda tensor: gpu.read(tensor.ort(copy=False).data_ptr(), SIZE, stream.ptr),
+    }[kind]
+
+
+def stale_reads(producer, read, races):
+    stale = 0
+    with producing(producer) as (take, address, stream):
+        for race in range(races):
+            gpu.stall(stream)
+            gpu.fill(address, race % 100, SIZE, stream)
+            stale += not (read(take()) == race % 100).all()
+            gpu.finish(stream)
+    return stale
+
+
+CONSUMERS = ["capsule", "interface", "copy_to", "to_host", "cast", "torch", "cupy", "jax", "ort"]
+
+
+@pytest.mark.parametrize("kind", CONSUMERS)
+@pytest.mark.parametrize("producer", ["address", "interface", "torch", "cupy"])
+def test_no_consumer_reads_stale_data(producer, kind, request, calls):
+    races = 10 if gpu.is_simulated() else 1000  # the simulator loses every race that can be lost
+    assert stale_reads(producer, consumer(kind, request), races) == 0
+    assert not {"cuCtxSynchronize", "cuStreamSynchronize"} & set(calls)
+
+
+@pytest.mark.parametrize("kind", CONSUMERS)
+def test_the_race_is_lost_when_the_ordering_is_removed(kind, request, monkeypatch):
+    track, idle = streams.track, gpu.Stream()
+    monkeypatch.setattr(
+        streams, "track", lambda view, _, **rest: track(view, streams.given(view.device, idle), **rest)
+    )
+    assert stale_reads("address", consumer(kind, request), 10 if gpu.is_simulated() else 100) > 0
+
+
+@pytest.mark.parametrize("names", [("torch", "cupy"), ("cupy", "torch")], ids="-".join)
+@pytest.mark.parametrize("streams_differ", [True, False])
+def test_one_framework_hands_straight_to_another(names, streams_differ, calls):
+    source, target = (gpu.FRAMEWORKS[name]() for name in names)
+    writer, handle = source.stream()
+    reader, readers_handle = target.stream() if streams_differ else (target.adopt_stream(handle), handle)
+    with source.on(writer), target.on(reader):
+        value = source.empty(SIZE)
+        for race in range(10 if gpu.is_simulated() else 1000):
+            gpu.stall(handle)
+            gpu.fill(source.address(value), race % 100, SIZE, handle)
+            shared = tw.convert(value, target.name, copy=False)
+            assert (gpu.read(target.address(shared), SIZE, readers_handle) == race % 100).all()
+    assert bool(calls) == streams_differ
+
+
+def test_nothing_is_done_when_both_use_the_same_stream(framework, calls):
+    stream, handle = framework.stream()
+    with framework.on(stream):
+        tensor = tw.as_tensor(framework.empty(SIZE))
+        assert tensor.stream == handle
+        tw.convert(tensor[1:], framework.name)
+        tensor.__dlpack__(stream=handle)
+        del tensor
+    assert calls == []
+
+
+def test_a_tensor_sees_what_a_consumer_wrote_on_its_own_stream(framework):
+    tensor = tw.zeros(SIZE, "uint8", device="cuda")
+    stream, handle = framework.stream()
+    for byte, read in enumerate(
+        [lambda: tensor.to_host().numpy(), lambda: gpu.read(tensor.address, SIZE, tensor.stream)]
+    ):
+        with framework.on(stream):
+            value = tw.convert(tensor, framework.name)
+        gpu.stall(handle)
+        gpu.fill(framework.address(value), byte + 1, SIZE, handle)
+        assert (read() == byte + 1).all()
+
+
+def test_a_source_may_be_overwritten_as_soon_as_it_was_copied(framework):
+    (first, writer), (second, reader) = framework.stream(), framework.stream()
+    with framework.on(first):
+        value = framework.empty(SIZE)
+        gpu.fill(framework.address(value), 1, SIZE, writer)
+        tensor = tw.as_tensor(value)
+    with framework.on(second):
+        tw.convert(tensor, framework.name, dtype="int8")  # compiles
+        gpu.stall(reader)
+        result = tw.convert(tensor, framework.name, dtype="int8")
+    gpu.fill(framework.address(value), 2, SIZE, writer)
+    gpu.finish(writer)
+    assert (gpu.read(framework.address(result), SIZE, reader) == 1).all()
+
+
+def test_a_write_waits_for_a_reader_and_readers_do_not_wait_for_each_other(framework):
+    tensor, seen = tw.zeros(SIZE, "uint8", device="cuda"), gpu.Memory(SIZE)
+    (first, slow), (second, quick) = framework.stream(), framework.stream()
+    with framework.on(first):
+        tw.convert(tensor, framework.name, will_not_write=True)
+    ones = tw.as_tensor(np.ones(SIZE, np.uint8)).to("cuda")
+    with gpu.paused(slow):
+        gpu.call(cu.cuMemcpyDtoDAsync, seen.address, tensor.address, SIZE, slow)
+        with framework.on(second):
+            tw.convert(tensor, framework.name, will_not_write=True)
+        assert not gpu.read(tensor.address, SIZE, quick).any()
+        ones.copy_to(tensor)
+    assert gpu.read(tensor.address, SIZE, tensor.stream).all()
+    assert not gpu.read(seen.address, SIZE, slow).any()
+    seen.free()
+
+
+def test_a_write_is_finished_for_an_owner_whose_stream_is_unknown():
+    memory, other = gpu.Memory(SIZE), gpu.Stream()
+    ones = tw.as_tensor(np.ones(SIZE, np.uint8)).to("cuda")
+    gpu.stall(ones.stream)
+    ones.copy_to(tw.Tensor.wrap(memory.address, INFO, device="cuda"))
+    assert (gpu.read(memory.address, SIZE, other.ptr) == 1).all()
+    memory.free()
+
+
+@pytest.mark.parametrize("kind", ["capsule", "interface", *gpu.FRAMEWORKS])
+def test_memory_is_released_only_when_its_consumers_stream_is_done(kind, driver):
+    memory, own, released = gpu.Memory(SIZE), gpu.Stream(), threading.Event()
+    tensor = tw.Tensor.wrap(memory.address, INFO, device="cuda", stream=own, release=lambda _: released.set())
+    if kind in gpu.FRAMEWORKS:
+        framework = gpu.FRAMEWORKS[kind]()
+        stream, handle = framework.stream()
+        with framework.on(stream):
+            held = tw.convert(tensor, kind)
+    else:
+        stream = gpu.Stream()
+        handle = stream.ptr
+        held = tensor.__dlpack__(stream=handle) if kind == "capsule" else tensor.__cuda_array_interface__
+    with gpu.paused(handle):
+        gpu.fill(memory.address, 1, SIZE, handle)
+        del tensor, held
+        assert not released.wait(0.05)
+    assert released.wait(10)
+    memory.free()
+
+
+def test_a_frameworks_memory_is_not_reused_while_another_stream_reads_it(framework):
+    reader, seen = gpu.Stream(), gpu.Memory(SIZE)
+    value = framework.empty(SIZE)
+    gpu.fill(framework.address(value), 1, SIZE, 1)
+    tensor = tw.from_dlpack(value, stream=reader)
+    assert tensor.stream == reader.ptr
+    with gpu.paused(reader.ptr):
+        gpu.call(cu.cuMemcpyDtoDAsync, seen.address, tensor.address, SIZE, reader.ptr)
+        del value, tensor
+        successor = framework.empty(SIZE)
+        gpu.fill(framework.address(successor), 2, SIZE, 1)
+        gpu.finish(1)
+    assert (gpu.read(seen.address, SIZE, reader.ptr) == 1).all()
+    seen.free()
+
+
+def test_our_memory_is_kept_for_a_stream_that_a_framework_switched_to(framework):
+    side, seen = gpu.Stream(), gpu.Memory(SIZE)
+    value = tw.convert(tw.as_tensor(np.ones(SIZE, np.uint8)).to("cuda"), framework.name)
+    gpu.finish(1)
+    with gpu.paused(side.ptr):
+        gpu.call(cu.cuMemcpyDtoDAsync, seen.address, framework.address(value), SIZE, side.ptr)
+        del value
+        tw.zeros(SIZE, "uint8", device="cuda").to_host()
+    assert (gpu.read(seen.address, SIZE, side.ptr) == 1).all()
+    seen.free()
+
+
+def test_streams_may_come_and_go_while_a_tensor_lives(framework):
+    tensor = tw.zeros(SIZE, "uint8", device="cuda")
+    for byte in range(40):
+        stream, handle = framework.stream()
+        with framework.on(stream):
+            gpu.fill(framework.address(tw.convert(tensor, framework.name)) + byte, byte, 1, handle)
+        bare = gpu.Stream()
+        tensor.__dlpack__(stream=bare.ptr)
+        del stream, bare
+    gc.collect()
+    assert tensor.to_host().tolist()[:40] == list(range(40))
+
+
+def test_threads_share_one_tensor_on_streams_of_their_own(framework):
+    values = np.arange(SIZE, dtype=np.float32)
+    tensor, results = tw.as_tensor(values).to("cuda"), []
+
+    def work(stream):
+        with framework.on(stream):
+            for _ in range(20):
+                there = tw.convert(tensor, framework.name, dtype="int32")
+                results.append(tw.convert(there, "numpy", device="cpu").tolist() == values.tolist())
+
+    threads = [threading.Thread(target=work, args=(framework.stream()[0],)) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == [True] * 80
