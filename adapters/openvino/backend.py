@@ -1,0 +1,110 @@
+"""OpenVINO's tensors. They have no DLPack, so memory crosses as an array whose dtype is ignored."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from tensorway.adapters.openvino import elements
+from tensorway.adapters.openvino.loans import Loans
+from tensorway.core import _native, shapes
+from tensorway.core._native import Exporter, Importer, Trait, View
+from tensorway.core.backend import BaseBackend
+from tensorway.core.dtypes import DType
+from tensorway.core.errors import UnsupportedError
+from tensorway.core.handoff import Scattered
+from tensorway.core.reasons import Reason
+
+Array = np.ndarray[Any, Any]
+
+_LOANS = Loans()
+_REGION = Reason("it is a region of an OpenVINO tensor, and may not keep that one's memory alive", "region")
+_REMOTE = "the OpenVINO tensor is not in the host's memory. Copy it to an ov.Tensor with copy_to first."
+
+
+def on_array(array: Array, element: Any, shape: tuple[int, ...]) -> Any:
+    """A tensor on a dense array's bytes. OpenVINO 2026.5 does not check that there are enough."""
+    if not shape or 0 in shape:  # OpenVINO 2025.3 fails on an array that has no index 0
+        if shape:
+            return ov.Tensor(element, ov.Shape(shape))
+        array = array.reshape(1)
+    if array.dtype.isbuiltin != 1:  # OpenVINO 2026.5 refuses ml_dtypes' types, though it is told the type
+        array = array.view(f"u{array.itemsize}")
+    return ov.Tensor(array, ov.Shape(shape), element)
+
+
+def _view_of(tensor: Any, dtype: DType, keeper: object) -> View:
+    # OpenVINO 2026.5 labels this array float16 for bfloat16, and gives bare bytes for what is narrower.
+    array = tensor.data
+    address = _native.from_ndarray(array).address
+    if dtype.bits >= 8:
+        return _native.wrap(keeper, address, array.shape, dtype, array.strides)
+    lengths = tensor.shape  # iterating it ends in a C++ exception, which costs more than all the rest
+    return _native.wrap(keeper, address, [lengths[axis] for axis in range(len(lengths))], dtype)
+
+
+def _dtype(tensor: Any) -> DType:
+    dtype = elements.dtype_of(tensor.element_type)
+    if dtype is not None:
+        return dtype
+    name = tensor.element_type.get_type_name()
+    advice = "Read its str_data." if name == "string" else "Convert it in OpenVINO first."
+    raise UnsupportedError(f"the OpenVINO tensor holds {name} elements, which tensorway lacks. {advice}")
+
+
+def _gather(tensor: Any, destination: Array) -> None:
+    array = tensor.data
+    np.copyto(destination.view(array.dtype), array)
+
+
+def _borrow(tensor: Any) -> View | Scattered:
+    dtype, lent = _dtype(tensor), _LOANS.to(tensor)
+    try:
+        view = _view_of(tensor, dtype, lent or tensor)
+    except RuntimeError as error:  # a request gives a remote tensor the class of a plain one
+        raise UnsupportedError(_REMOTE) from error
+    if lent or not view.size:
+        return view
+    if parent := _LOANS.around(*_native.span(view)):
+        return _native.wrap(
+            tensor, view.address, view.shape, dtype, view.stride, readonly=parent.readonly, also=parent
+        )
+    # Only a region has gaps. A dense one cannot be told from a tensor that owns its memory.
+    if _native.traits(view) & Trait.NOT_DENSE:
+        return Scattered(_REGION, view.shape, dtype, partial(_gather, tensor))
+    return view
+
+
+def _adopt(view: View) -> Any:
+    memory = view if view.dtype.bits >= 8 else shapes.as_bytes(view)
+    tensor = on_array(_native.to_ndarray(memory), elements.TYPES[view.dtype], view.shape)
+    if view.size:
+        _LOANS.add(tensor, view.buffer)
+    return tensor
+
+
+class OpenVinoBackend(BaseBackend[Any]):
+    name = "openvino"
+    dtypes = frozenset(elements.TYPES)
+    # Python can give an ov.Tensor neither strides nor a read-only flag.
+    refuses = shapes.ENCODINGS | Trait.NOT_DENSE | Trait.UNALIGNED | Trait.READ_ONLY
+    exporter: Exporter = Exporter(_adopt, dtypes, refuses)
+    importers = {ov.Tensor: Importer(_borrow, exporter)}  # noqa: RUF012
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, ov.Tensor | ov.RemoteTensor)
+
+    def borrow(self, value: Any) -> View | Scattered:
+        if isinstance(value, ov.RemoteTensor):
+            raise UnsupportedError(_REMOTE)
+        return _borrow(value)
+
+    def adopt(self, view: View) -> Any:
+        return _adopt(view)
+
+    def dtype_of(self, dtype: object) -> DType | None:
+        return elements.dtype_of(dtype) if isinstance(dtype, ov.Type) else None
+
+
+BACKEND = OpenVinoBackend()

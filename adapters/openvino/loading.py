@@ -1,0 +1,116 @@
+"""Compiles a model for the CPU, or says why not."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import openvino as ov
+
+from tensorway.adapters.openvino import ports, precision, reading
+from tensorway.adapters.openvino.runner import RequestRunner
+from tensorway.core import registry
+from tensorway.core.device import Device
+from tensorway.core.errors import ArgumentError, DeviceError, ModelError, UnsupportedError, type_name
+from tensorway.core.runtime import Runner
+
+
+class OnnxRunner(RequestRunner):
+    """One that knows its ONNX source, so that its layers can be compared."""
+
+    def __init__(self, source: str | bytes, options: Mapping[str, Any]) -> None:
+        model, header = reading.read_onnx(source)
+        described = ports.of_onnx(model, header)
+        super().__init__(_compile(model, options), described)
+        self._source, self._options = source, options
+
+    def onnx_source(self) -> str | bytes:
+        return self._source
+
+    def with_graph(self, model: bytes, data_folder: str | None) -> Runner:
+        if data_folder is not None:  # OpenVINO finds external data only beside a model's file
+            onnx = registry.require("onnx", "comparing layers", "onnx")
+            proto = onnx.load_model_from_string(model)
+            onnx.load_external_data_for_model(proto, data_folder)
+            model = _serialized(proto)
+        return OnnxRunner(model, self._options)
+
+
+class OpenVinoRuntime:
+    name = "openvino"
+
+    def load(self, source: object, device: Device, options: object) -> Runner:
+        if device.kind != "cpu":
+            raise DeviceError(f"cannot run on {device}: tensorway runs OpenVINO on the CPU only")
+        properties = _properties(options)
+        if isinstance(source, ov.CompiledModel):
+            _require_cpu(source)
+            precision.check_compiled(source, properties)
+            return RequestRunner(source, ports.of_model(source))
+        if isinstance(source, str | os.PathLike):
+            path = os.fsdecode(source)
+            reading.require_file(path)
+            if not path.lower().endswith(".xml"):
+                return OnnxRunner(path, properties)
+            source = reading.read_ir(path)
+        if isinstance(source, ov.Model):
+            described = ports.of_model(source)
+            return RequestRunner(_compile(source, properties), described)
+        if isinstance(source, bytes | bytearray | memoryview):
+            return OnnxRunner(bytes(source), properties)
+        if type(source).__name__ == "ModelProto":
+            return OnnxRunner(_serialized(source), properties)
+        raise UnsupportedError(
+            "OpenVINO runs an ONNX path, bytes or ModelProto, the path of an .xml file, an ov.Model or an "
+            f"ov.CompiledModel, not a {type_name(source)}. Export or convert it first."
+        )
+
+    def silence(self) -> None:
+        """OpenVINO logs nothing unless it is told to."""
+
+
+def _properties(options: object) -> dict[str, Any]:
+    if options is None:
+        return {}
+    if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
+        raise ArgumentError(f"options is a dict of OpenVINO properties by name, not {options!r}")
+    return dict(options)
+
+
+def _require_cpu(compiled: Any) -> None:
+    found = compiled.get_property("EXECUTION_DEVICES")
+    names = [found] if isinstance(found, str) else list(found)
+    if names != ["CPU"]:  # AUTO writes "(CPU)" while it starts there and compiles for another device
+        raise DeviceError(f"the model is compiled for {', '.join(names)}. Compile it for the CPU.")
+
+
+def _serialized(proto: Any) -> bytes:
+    try:
+        return bytes(proto.SerializeToString())
+    except Exception as error:
+        raise ModelError(
+            f"cannot serialize the ModelProto ({error}). "
+            "Save one above 2 GB with external data, and pass its path."
+        ) from error
+
+
+def _compile(model: Any, options: Mapping[str, Any]) -> Any:
+    precision.check_graph(model, options)
+    try:
+        return reading.core().compile_model(model, "CPU", precision.settings(options))
+    except Exception as error:
+        if options and (problem := _fault_in(options)):
+            raise ArgumentError(f"OpenVINO does not take the options {options!r}: {problem}") from error
+        raise ModelError(f"OpenVINO cannot compile the model: {reading.cause(error)}") from error
+
+
+def _fault_in(options: Mapping[str, Any]) -> str | None:
+    """OpenVINO raises one kind of error for everything, so the options are tried on a sound model."""
+    value = ov.op.Parameter(ov.Type.f32, ov.Shape([1]))
+    try:
+        reading.core().compile_model(ov.Model([ov.op.Result(value.output(0))], [value]), "CPU", dict(options))
+    except Exception as error:
+        return reading.cause(error)
+    return None
+
+
+RUNTIME = OpenVinoRuntime()

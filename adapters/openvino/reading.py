@@ -1,0 +1,83 @@
+"""Reads ONNX and OpenVINO IR, which hold only data, or says what is wrong with the file."""
+
+import mmap
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import openvino as ov
+
+from tensorway.adapters.openvino.onnx_header import Header
+from tensorway.core.errors import ModelError, ModelNotFoundError, TensorwayError
+
+# OpenVINO 2026.5 heads its message with the places in its own source that the error passed.
+_PLACES = re.compile(r"(Exception from|Check '.*?' failed at) \S+:\d+:?|FrontEnd API failed with \w+:")
+
+
+@cache
+def core() -> Any:
+    shared = ov.Core()
+    # A mapped file that is later saved over would change a loaded model's weights, or end the process.
+    shared.set_property({"ENABLE_MMAP": False})
+    return shared
+
+
+def cause(error: Exception) -> str:
+    text = getattr(error, "strerror", None) or str(error)
+    return " ".join(_PLACES.sub("", text).split())[:600] or " ".join(text.split())
+
+
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except TensorwayError:
+        raise
+    except Exception as error:
+        raise ModelError(f"cannot load {what}: {cause(error)}") from error
+
+
+def require_file(path: str) -> None:
+    if not os.path.isfile(path):
+        problem = "that is a folder" if os.path.isdir(path) else "there is no such file"
+        raise ModelNotFoundError(f"cannot load the model {path!r}: {problem}")
+
+
+def read_onnx(source: str | bytes) -> tuple[Any, Header]:
+    """The header comes first, as OpenVINO would try its readers of other formats on what is not ONNX."""
+    if isinstance(source, bytes):
+        with _loading(f"these {len(source)} bytes as an ONNX model"):
+            header = Header(source)
+            return core().read_model(source), header
+    with _loading(f"{source!r} as an ONNX model"):
+        with open(source, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            header = Header(data)
+        return core().read_model(source), header
+
+
+def read_ir(path: str) -> Any:
+    """Both files are read here: OpenVINO 2026.5 passes over a missing .bin, and fails later on."""
+    weights = Path(path).with_suffix(".bin")
+    with _loading(f"{path!r} as OpenVINO IR"):
+        text = Path(path).read_bytes()
+        if not re.search(rb"<net[\s>].*</net>", text, re.DOTALL):
+            raise ValueError("it is truncated, or is other XML: it has no whole <net> element")
+        if not re.search(rb"""type=["']Const["']""", text):
+            return core().read_model(text)
+        if not weights.is_file():
+            raise ModelNotFoundError(
+                f"cannot load the model {path!r}: its weights {str(weights)!r} are missing"
+            )
+        size = weights.stat().st_size
+        places = re.findall(rb'offset="(\d+)" size="(\d+)"', text)
+        if size < (needed := max((int(start) + int(length) for start, length in places), default=0)):
+            raise ValueError(f"{str(weights)!r} is truncated: it has {size} of {needed} bytes")
+        memory = ov.Tensor(ov.Type.u8, ov.Shape([size]))
+        with weights.open("rb") as file:
+            if file.readinto(memory.data) != size:
+                raise ValueError(f"{str(weights)!r} changed while it was read")
+        return core().read_model(text, memory)

@@ -1,0 +1,102 @@
+"""Runs a CompiledModel, with a new request for each call.
+
+In OpenVINO 2026.5 a request that is used again overwrites its last results, points at its last inputs and
+keeps a model's state. A new one costs no more than giving an old one new outputs.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from openvino import _pyopenvino
+
+from tensorway.adapters.openvino import elements, precision
+from tensorway.adapters.openvino.backend import BACKEND, OpenVinoBackend, on_array
+from tensorway.adapters.openvino.ports import Ports
+from tensorway.core import _native, dtypes, handoff, registry
+from tensorway.core._native import Exporter, View
+from tensorway.core.backend import BaseBackend
+from tensorway.core.dtypes import DType
+from tensorway.core.reasons import Reason, reasons_for
+from tensorway.core.runtime import Runner, ValueInfo
+
+_ALIAS = Reason("the model returns one of its inputs, or one tensor twice", "output", asked=True)
+# The Python subclasses add a dispatcher that casts and copies inputs silently, and doubles a small call.
+_new_request = _pyopenvino.CompiledModel.create_infer_request
+
+
+class _Feed(OpenVinoBackend):
+    """One dtype as a dense array, whose values can be checked, or else packed in an ov.Tensor."""
+
+    def __init__(self, dtype: DType) -> None:
+        self.exporter = Exporter(np.ndarray, [dtype] if dtype.bits >= 8 else [], self.refuses)
+
+    def adopt(self, view: View) -> Any:
+        return _native.to_ndarray(view) if view.dtype.bits >= 8 else BACKEND.adopt(view)
+
+
+_FEEDS = {dtype: _Feed(dtype) for dtype in dtypes.ALL}
+
+
+class RequestRunner(Runner):
+    def __init__(self, compiled: Any, ports: Ports) -> None:
+        self._compiled = compiled
+        self.inputs, self.outputs = ports.inputs, ports.outputs
+        self.positional = tuple(each.name for each in self.inputs)
+        self._slots = [
+            (each.name, ports.slots[each.name], elements.TYPES[each.dtype])
+            for each in self.inputs
+            if each.dtype and each.name in ports.slots
+        ]
+        self._narrowed = [
+            each.name for each in self.inputs if each.dtype in precision.NARROWED and each.name in ports.slots
+        ]
+        self._indices = {each.name: index for index, each in enumerate(self.outputs)}
+        self._as_array = {each.name for each in self.outputs if each.dtype in dtypes.NUMPY_OWN}
+
+    def receiver(self, dtype: DType) -> BaseBackend[Any]:
+        return _FEEDS[dtype]
+
+    def prepare(self, info: ValueInfo, value: object, cast: bool) -> Any:
+        raise NotImplementedError  # every input declares a dtype
+
+    def run(
+        self, feeds: dict[Any, Any], names: Sequence[str] | None, into: Mapping[str, View] | None
+    ) -> tuple[Mapping[str, int], list[Any]]:
+        for name in self._narrowed:
+            precision.check_integers(name, feeds[name])
+        tensors, taken = {}, set()
+        for name, slot, element in self._slots:
+            value = feeds[name]
+            if type(value) is np.ndarray:
+                tensors[slot] = on_array(value, element, value.shape)
+                taken.add(_address(value))
+            else:
+                tensors[slot] = value
+                taken.add(_address(value.data))
+        request = _new_request(self._compiled)
+        # Outputs are set first: where one is an input, both name one tensor, and the later setting wins.
+        for name, view in into.items() if into else ():
+            taken.add(view.address)
+            if view.size and not reasons_for(view, BACKEND.refuses):
+                request.set_output_tensor(self._indices[name], BACKEND.receive(view))
+        request.infer(tensors, True, False)  # share_outputs, decode_strings
+
+        positions = self._indices if names is None else {name: at for at, name in enumerate(names)}
+        results = []
+        for name in positions:
+            result = request.get_output_tensor(self._indices[name])
+            array = result.data
+            address = _address(array)
+            if name in self._as_array:
+                result = array
+            # What has a destination is copied there if it is elsewhere.
+            if address in taken and array.size and not (into and name in into):
+                result = handoff.hand_off(result, registry.backend("tensorway"), copy=_ALIAS)
+            taken.add(address)
+            results.append(result)
+        return positions, results
+
+
+def _address(array: np.ndarray[Any, Any]) -> int:
+    return _native.from_ndarray(array).address
