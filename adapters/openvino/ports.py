@@ -38,6 +38,9 @@ def of_onnx(model: Any, header: Header) -> Ports:
     slots = {
         each.name: at for at, port in enumerate(theirs) for each in header.inputs if each.name in port.names
     }
+    if len(slots) < len(theirs) == len(header.inputs):
+        # OpenVINO 2026.5 renames an input that a Dropout passes on to an output, but keeps the order.
+        slots = {each.name: at for at, each in enumerate(header.inputs)}
     if sorted(slots.values()) != list(range(len(theirs))) or len(model.outputs) != len(header.outputs):
         raise ModelError("OpenVINO does not keep the inputs and outputs that the ONNX model declares")
     inputs = tuple(

@@ -52,6 +52,9 @@ class RequestRunner(Runner):
             each.name for each in self.inputs if each.dtype in precision.NARROWED and each.name in ports.slots
         ]
         self._indices = {each.name: index for index, each in enumerate(self.outputs)}
+        by_slot = {slot: name for name, slot in ports.slots.items()}
+        wires = _wires(compiled)
+        self._echoes = {name: by_slot[wires[at]] for name, at in self._indices.items() if at in wires}
         self._as_array = {each.name for each in self.outputs if each.dtype in dtypes.NUMPY_OWN}
 
     def receiver(self, dtype: DType) -> BaseBackend[Any]:
@@ -75,16 +78,23 @@ class RequestRunner(Runner):
                 tensors[slot] = value
                 taken.add(_address(value.data))
         request = _new_request(self._compiled)
-        # Outputs are set first: where one is an input, both name one tensor, and the later setting wins.
+        # Outputs are set first: an input may name the same tensor, and the later setting wins.
         for name, view in into.items() if into else ():
             taken.add(view.address)
-            if view.size and not reasons_for(view, BACKEND.refuses):
+            if view.size and name not in self._echoes and not reasons_for(view, BACKEND.refuses):
                 request.set_output_tensor(self._indices[name], BACKEND.receive(view))
         request.infer(tensors, True, False)  # share_outputs, decode_strings
 
         positions = self._indices if names is None else {name: at for at, name in enumerate(names)}
         results = []
         for name in positions:
+            if name in self._echoes:
+                echoed, dtype = feeds[self._echoes[name]], self.outputs[self._indices[name]].dtype
+                copy = None if into and name in into else _ALIAS
+                results.append(
+                    handoff.hand_off(echoed, registry.backend("tensorway"), copy=copy, dtype=dtype)
+                )
+                continue
             result = request.get_output_tensor(self._indices[name])
             array = result.data
             address = _address(array)
@@ -96,6 +106,17 @@ class RequestRunner(Runner):
             taken.add(address)
             results.append(result)
         return positions, results
+
+
+def _wires(compiled: Any) -> dict[int, int]:
+    """The input that each output is, by index, where compiling has left nothing between them.
+
+    In OpenVINO 2026.5 the next call frees such an output if its shape is dynamic, even from another request.
+    """
+    graph = compiled.get_runtime_model()
+    slots = {node.get_instance_id(): slot for slot, node in enumerate(graph.get_parameters())}
+    sources = (node.input_value(0).node.get_instance_id() for node in graph.get_results())
+    return {index: slots[source] for index, source in enumerate(sources) if source in slots}
 
 
 def _address(array: np.ndarray[Any, Any]) -> int:

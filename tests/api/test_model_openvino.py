@@ -205,6 +205,30 @@ def test_any_such_output_can_go_into_a_buffer(length, names):
 
 
 @static_and_dynamic
+def test_an_input_that_compiling_wires_to_an_output_survives_the_next_call(length):
+    nodes = [node("Cast", ["b"], ["of_b"], to=FLOAT), node("Neg", ["c"], ["of_c"])]
+    nodes.append(node("Cast", ["a"], ["of_a"], to=FLOAT))
+    inputs = [tensor(name, [length]) for name in ("unused", "c", "a", "b")]
+    model = load(models.model(nodes, inputs, [tensor(name, [length]) for name in ("of_b", "of_c", "of_a")]))
+    results = [model(*(floats(n, n, n) + k for k in range(4))) for n in (10, 20, 30)]
+    assert [[value[0] for value in each] for each in results] == [[13, -11, 12], [23, -21, 22], [33, -31, 32]]
+
+
+@static_and_dynamic
+@pytest.mark.parametrize("name", ["float16", "int64", "uint32"])
+def test_a_read_only_map_that_is_also_an_output_is_not_written(length, name, tmp_path):
+    np.save(tmp_path / "x.npy", np.array([1, 2, 3], name))
+    x = tensor("x", [length], helper.np_dtype_to_tensor_dtype(np.dtype(name)))
+    found = load(models.model([], [x], [x]))(np.load(tmp_path / "x.npy", mmap_mode="r")).x
+    assert found.tolist() == [1, 2, 3]
+    assert found.flags.writeable
+
+
+def test_an_input_keeps_its_name_through_a_dropout():
+    assert load(models.unary("Dropout"))(x=floats(1)).y.tolist() == [1]
+
+
+@static_and_dynamic
 def test_a_dense_buffer_is_written_in_place_and_by_that_call_alone(length):
     model, buffer = load(models.unary("Neg", [length])), torch.zeros(3)
     with tw.no_copies():
