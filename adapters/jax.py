@@ -1,0 +1,201 @@
+"""JAX's arrays."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jaxlib
+import numpy as np
+
+from tensorway.core import _native, device, dtypes, sources
+from tensorway.core._native import Exporter, Importer, Trait, View
+from tensorway.core.backend import BaseBackend
+from tensorway.core.dtypes import DType
+from tensorway.core.errors import DeviceError, ExchangeError, UnsupportedError, gist, type_name
+from tensorway.core.handoff import Scattered
+from tensorway.core.reasons import Reason
+from tensorway.core.shapes import ENCODINGS, Shape
+
+_ALIGNMENT = 64
+_UNALIGNED = Reason(f"its address is not aligned to {_ALIGNMENT} bytes, which JAX needs", "unaligned")
+
+_FROM_JAX = {each.numpy: each for each in dtypes.ALL if hasattr(jax.numpy, each.name)}
+_NARROWER = {
+    dtypes.int64: dtypes.int32,
+    dtypes.uint64: dtypes.uint32,
+    dtypes.float64: dtypes.float32,
+    dtypes.complex128: dtypes.complex64,
+}
+# jaxlib's private module. Only the fast path uses it, where any failure falls to the planner.
+_JAXLIB: Any = getattr(jaxlib, "_jax", None)
+
+
+def _is_narrowed(dtype: DType) -> bool:
+    """Asked at each call, as 64-bit mode can be switched at any time and for one thread."""
+    return dtype in _NARROWER and jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy
+
+
+def _cpu() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError as error:
+        raise DeviceError(
+            f"host memory needs JAX's CPU platform ({gist(error)}). Add cpu to JAX_PLATFORMS."
+        ) from error
+
+
+def _capsule(view: View) -> Any:
+    """A legacy capsule, which drops read-only: JAX 0.10 donates no memory that it does not own."""
+    if not view.size:  # JAX 0.7 logs a warning if even no elements are unaligned
+        return _native.to_capsule(_native.allocate(view.shape, view.dtype))
+    # JAX 0.10 reads a transposed layout into the stride of an axis of length 1.
+    return _native.to_capsule(_native.review(view, view.shape, view.dtype))
+
+
+class _Producer:
+    """jax.dlpack.from_dlpack takes no bare capsule."""
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+
+    def __dlpack__(self, **_: object) -> Any:
+        return _capsule(self.view)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return device.to_dlpack(self.view.device)
+
+
+def _export(view: View) -> jax.Array | None:
+    """The fast path to JAX. Its own from_dlpack spends most of its time around this one call."""
+    if view.address % _ALIGNMENT or _is_narrowed(view.dtype):
+        return None
+    try:
+        array: jax.Array = _JAXLIB.dlpack_managed_tensor_to_buffer(_capsule(view), _cpu(), None)
+    except (AttributeError, TypeError):  # a release that has changed it
+        return BACKEND.adopt(view)
+    setattr(array, _native.MARK, view.buffer)
+    return array
+
+
+def _import(value: Any) -> View | Scattered | None:
+    """The fast path from JAX."""
+    dtype = _FROM_JAX[value.dtype]
+    if _is_narrowed(dtype):
+        return None
+    if dtype not in dtypes.NUMPY_OWN:
+        return BACKEND.borrow(value)
+    # This waits for the data and holds it as a capsule does. It fails for all but one CPU shard.
+    memory = memoryview(value)
+    address = value.unsafe_buffer_pointer()
+    return _native.wrap(value, address, value.shape, dtype, memory.strides, 0, (1, 0), True, memory)
+
+
+class JaxBackend(BaseBackend[jax.Array]):
+    name = "jax"
+    dtypes = frozenset(_FROM_JAX.values())
+    # JAX takes transposed memory, but 0.7 misreads it, and 0.10 does so when device_put copies it.
+    # Sub-byte elements reach it through NumPy, one in each byte.
+    refuses = ENCODINGS & ~Trait.UNPACKED | Trait.PACKED | Trait.NOT_DENSE
+    exporter: Exporter = Exporter(_export, [each for each in dtypes if each.bits >= 8], refuses)
+    importers = {_JAXLIB.ArrayImpl: Importer(_import, exporter)} if hasattr(_JAXLIB, "ArrayImpl") else {}
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, (jax.Array, jax.core.Tracer, getattr(jax, "Ref", ()))) or _is_sparse(value)
+
+    def require(self, dtype: DType, shape: Shape) -> None:
+        super().require(dtype, shape)
+        if _is_narrowed(dtype):
+            raise UnsupportedError(
+                f"JAX would narrow {dtype} to {_NARROWER[dtype]}, as its 64-bit mode is off. Pass "
+                f"dtype='{_NARROWER[dtype]}', or call jax.config.update('jax_enable_x64', True)."
+            )
+
+    def obstacles(self, tensor: View) -> Sequence[Reason]:
+        found = super().obstacles(tensor)
+        # JAX 0.10 copies such memory without a word.
+        if tensor.size and tensor.dtype.bits >= 8 and tensor.address % _ALIGNMENT:
+            return [*found, _UNALIGNED]
+        return found
+
+    def rebuilds(self, dtype: DType) -> Reason | None:
+        if dtype.bits >= 8:
+            return None
+        return Reason(f"JAX takes {dtype} only by packing it into memory of its own", "unpacked")
+
+    def borrow(self, value: Any) -> View | Scattered:
+        dtype, shard = _plain_dtype(value), value
+        if next(iter(value.devices())).platform == "cpu":
+            if not value.size:
+                return _native.wrap(value, 0, value.shape, dtype, readonly=True)
+            if reason := _why_scattered(value, dtype):
+                return Scattered(reason, value.shape, dtype, partial(_gather, value))
+            shard = value.addressable_data(0)
+        # The export waits for the data, and keeps it from being freed by delete() or reused by donation.
+        lent = sources.from_dlpack(shard)
+        where = device.to_dlpack(lent.device)
+        return _native.wrap(value, lent.address, lent.shape, dtype, lent.stride, 0, where, True, lent)
+
+    def adopt(self, view: View) -> jax.Array:
+        cpu = _cpu()
+        array: jax.Array
+        if view.dtype.bits < 8:
+            # Under jit, device_put would give a tracer. It may still be reading when it returns.
+            with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
+                array = jax.device_put(_native.to_ndarray(view), cpu)
+            return array.block_until_ready()
+        array = jax.dlpack.from_dlpack(_Producer(view))
+        setattr(array, _native.MARK, view.buffer)
+        return array
+
+
+def _is_sparse(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("jax.experimental.sparse"), "JAXSparse", ()))
+
+
+def _plain_dtype(value: Any) -> DType:
+    """The value's dtype, provided that this process holds all of its elements."""
+    if isinstance(value, jax.core.Tracer):
+        raise UnsupportedError(
+            "a JAX tracer has no data. Convert outside jit, grad and vmap, or inside jax.pure_callback."
+        )
+    if _is_sparse(value):
+        raise UnsupportedError(f"a {type_name(value)} is sparse and has no plain memory. Call .todense().")
+    if not isinstance(value, jax.Array):
+        raise UnsupportedError("a JAX Ref is not an array. Read it first, with ref[...].")
+    if jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
+        raise UnsupportedError("a JAX PRNG key means more than its memory. Call jax.random.key_data on it.")
+    if value.dtype not in _FROM_JAX:
+        raise UnsupportedError(f"tensorway has no dtype for {value.dtype}. Call .astype in JAX first.")
+    if value.is_deleted():
+        raise UnsupportedError("the JAX array was deleted or donated. Convert it before that happens.")
+    if not (value.is_fully_addressable or (value.is_fully_replicated and value.addressable_shards)):
+        raise UnsupportedError(
+            "other processes hold parts of the JAX array. Gather it with "
+            "jax.experimental.multihost_utils.process_allgather."
+        )
+    if getattr(getattr(value.sharding, "spec", None), "unreduced", None):
+        raise UnsupportedError("the shards of the JAX array are partial sums. Reshard it to reduce them.")
+    return _FROM_JAX[value.dtype]
+
+
+def _why_scattered(value: jax.Array, dtype: DType) -> Reason | None:
+    if not value.is_fully_replicated:
+        return Reason(f"it is sharded over {len(value.devices())} devices", "sharded")
+    if dtype.bits < 8:  # JAX 0.10 lends no sub-byte integers, and reports a byte for each packed element
+        return Reason(f"JAX gives {dtype} only by unpacking it", "packed")
+    return None
+
+
+def _gather(value: jax.Array, out: np.ndarray[Any, Any]) -> None:
+    distinct = {repr(shard.index): shard for shard in value.addressable_shards}  # one of each replica
+    try:
+        with jax.transfer_guard("allow"):
+            for shard in distinct.values():
+                out[shard.index] = np.asarray(shard.data)
+    except RuntimeError as error:
+        raise ExchangeError(f"JAX failed to compute the array: {gist(error)}") from error
+
+
+BACKEND = JaxBackend()
