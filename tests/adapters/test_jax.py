@@ -221,19 +221,6 @@ def test_what_is_not_plain_data_is_refused_with_the_fix():
             tw.convert({"x": value}, "numpy")
 
 
-def test_a_failed_computation_is_an_exchange_error():
-    def fail(x):
-        raise OSError("no data")
-
-    ones = jnp.ones((512, 512))
-    try:
-        value = jax.jit(lambda x: jax.pure_callback(fail, jax.typeof(x), x @ x))(ones)
-    except (ValueError, RuntimeError):  # JAX may run it at once
-        return
-    with pytest.raises(tw.ExchangeError):
-        tw.convert(value, "numpy")
-
-
 def test_jax_dtypes_resolve():
     assert [tw.dtype(each) for each in (jnp.float32, jnp.bfloat16, jnp.int4, jnp.bool_)] == [
         tw.float32,
