@@ -1,7 +1,6 @@
 """Arrow's arrays: of numbers, of fixed-size lists, and of fixed-shape tensors."""
 
 import weakref
-from collections.abc import Sequence
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -27,7 +26,6 @@ _SHARED_TYPES = (
     pa.FixedShapeTensorArray,
 )
 _MAX_LIST_SIZE = 2**31 - 1
-_UNFIT = Trait.NOT_DENSE | Trait.UNALIGNED
 
 _BITS = Reason("Arrow holds bool as one bit for each element", "bit_packed")
 
@@ -56,10 +54,6 @@ class _Row(NamedTuple):
     dtype: DType
     shape: Shape = ()
     stride: Shape = ()
-
-
-class _Own(View):
-    """A view of an Arrow value, which Arrow therefore holds as it lies, whatever its traits."""
 
 
 def _row(kind: Any) -> _Row:
@@ -213,7 +207,8 @@ class ArrowBackend(BaseBackend[Any]):
     name = "arrow"
     dtypes = frozenset(_TO_ARROW)
     # A permutation could describe some strided memory, but pyarrow 27 would misread it.
-    refuses = ENCODINGS | _UNFIT
+    refuses = ENCODINGS | Trait.NOT_DENSE | Trait.UNALIGNED
+    immutable = falls_back = True
     exporter: Exporter = Exporter(_export, _NUMBERS, refuses)
     importers = dict.fromkeys(_SHARED_TYPES, Importer(_borrow, exporter)) | {
         pa.ChunkedArray: Importer(lambda value: _borrow(value) if value.num_chunks == 1 else None, exporter)
@@ -231,23 +226,26 @@ class ArrowBackend(BaseBackend[Any]):
         if fault := _why_not(shape):
             raise UnsupportedError(fault)
 
-    def obstacles(self, tensor: View) -> Sequence[Reason]:
-        return () if isinstance(tensor, _Own) else super().obstacles(tensor)
+    def is_tensor(self, value: Any) -> bool:
+        try:
+            return not isinstance(value, pa.ChunkedArray) or bool(_row(value.type))
+        except UnsupportedError:  # a table's column of text, say
+            return False
+
+    def advice(self, value: object) -> str | None:
+        if isinstance(value, pa.Table | pa.RecordBatch):
+            return "Pick a column, or pass a dict of columns."
+        return "Call .as_py() on it." if isinstance(value, pa.Scalar) else None
 
     def rebuilds(self, dtype: DType) -> Reason | None:
         return _BITS if dtype is dtypes.bool else None
 
     def borrow(self, value: Any) -> View | Scattered:
-        found: View | Scattered
         if isinstance(value, pa.Tensor):
             array = value.to_numpy()
             array.flags.writeable = False
-            found = sources.from_array(array)
-        elif isinstance(value, pa.FixedShapeTensorScalar):
-            found = _borrow_one(value)
-        else:
-            found = _borrow(value)
-        return _Own(found) if isinstance(found, View) and _native.traits(found) & _UNFIT else found
+            return sources.from_array(array)
+        return _borrow_one(value) if isinstance(value, pa.FixedShapeTensorScalar) else _borrow(value)
 
     def adopt(self, view: View) -> Any:
         return _adopt(view)

@@ -9,14 +9,16 @@ import jax
 import jaxlib
 import numpy as np
 
-from tensorway.core import _native, device, dtypes, sources
+from tensorway.core import _native, device, dtypes, sources, streams
 from tensorway.core._native import Exporter, Importer, Trait, View
 from tensorway.core.backend import BaseBackend
+from tensorway.core.device import CPU, Device
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import DeviceError, ExchangeError, UnsupportedError, gist, type_name
 from tensorway.core.handoff import Scattered
 from tensorway.core.reasons import Reason
 from tensorway.core.shapes import ENCODINGS, Shape
+from tensorway.core.streams import LEGACY, Stream
 
 _ALIGNMENT = 64
 _UNALIGNED = Reason(f"its address is not aligned to {_ALIGNMENT} bytes, which JAX needs", "unaligned")
@@ -46,6 +48,13 @@ def _cpu() -> Any:
         ) from error
 
 
+def _gpus() -> dict[Device, Any]:
+    try:
+        return {Device("cuda", each.local_hardware_id): each for each in jax.local_devices(backend="cuda")}
+    except RuntimeError:
+        return {}
+
+
 def _capsule(view: View) -> Any:
     """A legacy capsule, which drops read-only: JAX 0.10 donates no memory that it does not own."""
     if not view.size:  # JAX 0.7 logs a warning if even no elements are unaligned
@@ -60,7 +69,10 @@ class _Producer:
     def __init__(self, view: View) -> None:
         self.view = view
 
-    def __dlpack__(self, **_: object) -> Any:
+    def __dlpack__(self, *, stream: int | None = None, **_: object) -> Any:
+        if not self.view.device.on_host:
+            consumer = None if stream is None else streams.of_consumer(self.view.device, stream)
+            streams.lend(self.view, consumer, writes=False)
         return _capsule(self.view)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -98,6 +110,7 @@ class JaxBackend(BaseBackend[jax.Array]):
     # JAX takes transposed memory, but 0.7 misreads it, and 0.10 does so when device_put copies it.
     # Sub-byte elements reach it through NumPy, one in each byte.
     refuses = ENCODINGS & ~Trait.UNPACKED | Trait.PACKED | Trait.NOT_DENSE
+    immutable = falls_back = True
     exporter: Exporter = Exporter(_export, [each for each in dtypes if each.bits >= 8], refuses)
     importers = {_JAXLIB.ArrayImpl: Importer(_import, exporter)} if hasattr(_JAXLIB, "ArrayImpl") else {}
 
@@ -125,29 +138,58 @@ class JaxBackend(BaseBackend[jax.Array]):
         return Reason(f"JAX takes {dtype} only by packing it into memory of its own", "unpacked")
 
     def borrow(self, value: Any) -> View | Scattered:
-        dtype, shard = _plain_dtype(value), value
-        if next(iter(value.devices())).platform == "cpu":
-            if not value.size:
-                return _native.wrap(value, 0, value.shape, dtype, readonly=True)
-            if reason := _why_scattered(value, dtype):
-                return Scattered(reason, value.shape, dtype, partial(_gather, value))
-            shard = value.addressable_data(0)
-        # The export waits for the data, and keeps it from being freed by delete() or reused by donation.
-        lent = sources.from_dlpack(shard)
-        where = device.to_dlpack(lent.device)
-        return _native.wrap(value, lent.address, lent.shape, dtype, lent.stride, 0, where, True, lent)
+        dtype = _plain_dtype(value)
+        reason = _why_scattered(value, dtype)
+        if next(iter(value.devices())).platform != "cpu":
+            if reason:
+                raise UnsupportedError(f"cannot share the JAX array: {reason}. Fetch it with jax.device_get.")
+            return _borrow_from_device(value, dtype)
+        if not value.size:
+            return _native.wrap(value, 0, value.shape, dtype, readonly=True)
+        if reason:
+            return Scattered(reason, value.shape, dtype, partial(_gather, value))
+        # The export waits for the data.
+        return _read_only(value, sources.from_dlpack(value.addressable_data(0)), dtype)
+
+    def devices(self) -> Sequence[Device]:
+        return (CPU, *_gpus())
+
+    def lacks(self, device: Device) -> str | None:
+        return "JAX has found no CUDA plugin or no GPU" if device.kind == "cuda" and not _gpus() else None
+
+    def admit(self, view: View, writes: bool) -> None:
+        """JAX names its stream only to `__dlpack__`."""
 
     def adopt(self, view: View) -> jax.Array:
-        cpu = _cpu()
         array: jax.Array
-        if view.dtype.bits < 8:
+        if not view.device.on_host and view.dtype.bits < 8:
+            raise UnsupportedError(f"JAX takes {view.dtype} from the host only. Pass device='cpu'.")
+        place = _cpu() if view.device.on_host else _gpus()[view.device]
+        if view.dtype.bits < 8 or not (view.size or view.device.on_host):
+            values = _native.to_ndarray(view) if view.size else np.empty(view.shape, view.dtype.numpy)
             # Under jit, device_put would give a tracer. It may still be reading when it returns.
             with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
-                array = jax.device_put(_native.to_ndarray(view), cpu)
+                array = jax.device_put(values, place)
             return array.block_until_ready()
         array = jax.dlpack.from_dlpack(_Producer(view))
         setattr(array, _native.MARK, view.buffer)
         return array
+
+
+def _read_only(value: jax.Array, lent: View, dtype: DType) -> View:
+    """The export keeps the memory from being freed by delete() or reused by donation."""
+    where = device.to_dlpack(lent.device)
+    return _native.wrap(value, lent.address, lent.shape, dtype, lent.stride, 0, where, True, lent)
+
+
+def _borrow_from_device(value: Any, dtype: DType) -> View:
+    shard = value.addressable_data(0)
+    kind, index = shard.__dlpack_device__()
+    if device.from_dlpack(int(kind), index).kind != "cuda":
+        return _read_only(value, sources.from_dlpack(shard), dtype)
+    # Given no stream, JAX would have the host wait.
+    view = _read_only(value, sources.from_dlpack(shard, LEGACY), dtype)
+    return streams.track(view, Stream(view.device), producer=lambda stream: shard.__dlpack__(stream=stream))
 
 
 def _is_sparse(value: object) -> bool:

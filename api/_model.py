@@ -120,7 +120,7 @@ class Model:
         values = self._signature.bind(args, kwargs)
         feeds, _ = self._signature.feeds(values)
         positions, results = self._execute(feeds, None, None)
-        return self._deliver(positions, results, target or self._framework_of(values))
+        return self._deliver(positions, results, target or self._framework_of(values), target is None)
 
     def run(
         self,
@@ -152,7 +152,9 @@ class Model:
         _require_outputs([*(names or ()), *into], positions)
         by_name = {name: results[positions[name]] for name in names or positions}
         others = Outputs.from_items({name: value for name, value in by_name.items() if name not in into})
-        delivered = self._deliver(others._positions, others._values, target or self._framework_of(values))
+        delivered = self._deliver(
+            others._positions, others._values, target or self._framework_of(values), target is None
+        )
         destinations.fill(by_name)
         return Outputs.from_items(by_name | dict(delivered.items()) | into)
 
@@ -195,18 +197,22 @@ class Model:
         tensors = containers.tensors_in([*map(values.get, self._input_names), *values.values()])
         return next(filter(None, map(registry.backend_of, tensors)), None) or registry.backend("numpy")
 
-    def _deliver(self, positions: Mapping[str, int], results: list[Any], target: BaseBackend[Any]) -> Outputs:
+    def _deliver(
+        self, positions: Mapping[str, int], results: list[Any], target: BaseBackend[Any], is_implied: bool
+    ) -> Outputs:
         share = target.exporter.share if target.exporter else None
         for name, position in positions.items():
             value = results[position]
             try:
                 if name in self._tensor_outputs:
                     shared = share(value, False) if share else None
-                    results[position] = _in_framework(target, value) if shared is None else shared
+                    results[position] = _in_framework(target, is_implied, value) if shared is None else shared
                 elif name not in self._declared:
-                    results[position] = containers.map_tensors(partial(_in_framework, target), value)
+                    results[position] = containers.map_tensors(
+                        partial(_in_framework, target, is_implied), value
+                    )
                 elif self._declared[name].dtype and value is not None:  # an optional tensor
-                    results[position] = _in_framework(registry.backend("numpy"), value)
+                    results[position] = _in_framework(registry.backend("numpy"), False, value)
             except TensorwayError as error:
                 raise located(
                     error, f"output {name!r} (returns= picks another framework)"
@@ -234,7 +240,7 @@ class Model:
         return f"<Model on {self._runtime}, {self._device}: ({', '.join(map(str, self.inputs))}){outputs}>"
 
 
-def _in_framework(target: BaseBackend[Any], leaf: object) -> object:
+def _in_framework(target: BaseBackend[Any], is_implied: bool, leaf: object) -> object:
     """An output stays where it is, unless the caller's framework holds nothing there."""
     if containers.is_text(leaf):
         return leaf
@@ -242,6 +248,11 @@ def _in_framework(target: BaseBackend[Any], leaf: object) -> object:
         return shared
     source = handoff.describe(leaf)
     here = source.view.device
+    if is_implied and target.falls_back:
+        try:
+            target.require(source.view.dtype, source.view.shape)
+        except UnsupportedError:
+            target = registry.backend("numpy")
     return handoff.hand_off(source, target, device=None if here.on_host or target.reaches(here) else CPU)
 
 

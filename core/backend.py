@@ -57,6 +57,10 @@ class BaseBackend(ABC, Generic[Native]):
     dtypes: Collection[DType]
     refuses: int = ENCODINGS
     """The traits that this framework cannot share."""
+    immutable = False
+    """Whether its values never change, so that each is fit for its own framework however it lies."""
+    falls_back = False
+    """Whether a model's output that it cannot hold comes in NumPy, unless `returns` named this framework."""
     exporter: Exporter | None = None
     """The fast path to this framework, for some or all of its dtypes."""
     importers: Mapping[type, Importer] = {}
@@ -72,6 +76,14 @@ class BaseBackend(ABC, Generic[Native]):
     @abstractmethod
     def adopt(self, view: View) -> Native:
         """A value on the memory of a view that has no obstacles."""
+
+    def is_tensor(self, value: Native) -> bool:
+        """False for a value of a type that it owns which a container's walk must leave alone."""
+        return True
+
+    def advice(self, value: object) -> str | None:
+        """What to do with one of the framework's values that is no tensor."""
+        return None
 
     def rebuilds(self, dtype: DType) -> Reason | None:
         """Why `adopt` copies elements of this dtype into a form of the framework's own, if it does."""

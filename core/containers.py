@@ -22,8 +22,8 @@ _NEVER_TENSORS = (str, bytes, bytearray, int, float, complex, type(None))
 
 def is_tensor(leaf: object) -> bool:
     """Inside a container, bytes are more likely a key or a text than a tensor."""
-    if registry.backend_of(leaf) is not None:
-        return True
+    if (backend := registry.backend_of(leaf)) is not None:
+        return backend.is_tensor(leaf)
     return not isinstance(leaf, _NEVER_TENSORS) and sources.has_memory(leaf)
 
 

@@ -143,7 +143,7 @@ class Plan(Generic[Native]):
             if move and _pins(view, move):
                 where, move = move.device, None
             value, view, loops = self._rewritten(view, where, move)
-            if request and not self.move and where == CPU and self.target.exporter is not None:
+            if request and where == CPU and self._repeats() and self.target.exporter is not None:
                 yields_to = copies.TRACES | (0 if any(r.asked for r in self.reasons) else copies.FORBIDS)
                 exporter = self.target.exporter
                 _native.remember(
@@ -152,6 +152,14 @@ class Plan(Generic[Native]):
         if move:
             value, view = move.carry(view, target=self.target)
         return self.target.receive(view, self.writes) if value is None else value
+
+    def _repeats(self) -> bool:
+        """Whether every value of this layout needs this copy. An obstacle may rest on the address too."""
+        if self.move or self.source.scattered:
+            return False
+        return any(each.asked for each in self.reasons) or bool(
+            _native.traits(self.view) & self.target.refuses
+        )
 
     def _rewritten(self, view: View, where: Device, move: Move | None) -> tuple[Any, View, Loops]:
         encoding = encoding_for(self.dtype, move.holder(self.target) if move else self.target)
@@ -245,7 +253,8 @@ def plan(
 
     move = placement.plan_move(view.device, device, source.backend, target)
     at_home = source.backend is target and view is source.view
-    if source.scattered and at_home and not (work or move or copy) and target.is_plain(source.value):
+    stays = at_home and (source.scattered or target.immutable) and target.is_plain(source.value)
+    if stays and not (work or move or copy):
         return Plan(source, target, view, dtype, order, result_shape, meaning, False, None, [], 0)
     # Copies that a framework makes, on the way out of it or into it.
     theirs = [source.scattered.reason] if source.scattered else []

@@ -167,6 +167,11 @@ def framework_dtype(value: object) -> DType | None:
     return None if home is None else backend(home.BACKEND.name).dtype_of(value)
 
 
+def advice(value: object) -> str | None:
+    home = _home(value)
+    return None if home is None else backend(home.BACKEND.name).advice(value)
+
+
 def runtime(name: str) -> Runtime:
     adapter = _find_adapter(name)
     if adapter is None and not (isinstance(name, str) and name in plugins.installed()):

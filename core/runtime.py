@@ -81,9 +81,9 @@ class Runner(ABC):
         """The form in which `run` takes an input that declares this dtype. `run` never writes to it."""
         raise NotImplementedError
 
-    @abstractmethod
     def prepare(self, info: ValueInfo, value: object, cast: bool) -> Any:
         """The form in which `run` takes an input that declares no dtype."""
+        raise InputError("it has no dtype that this runtime takes")
 
     @abstractmethod
     def run(

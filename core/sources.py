@@ -10,7 +10,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tensorway.core import _native, cuda_interface, device, dtypes, streams
+from tensorway.core import _native, cuda_interface, device, dtypes, registry, streams
 from tensorway.core._native import View
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import ArgumentError, ExchangeError, TensorwayError, UnsupportedError, type_name
@@ -50,7 +50,7 @@ def has_memory(value: object) -> bool:
         memoryview(value).release()  # type: ignore[arg-type]
     except TypeError:
         return False
-    except (ValueError, BufferError):  # a buffer that is closed
+    except (ValueError, BufferError, NotImplementedError):  # a buffer that is closed, or on a device
         pass
     return True
 
@@ -61,6 +61,8 @@ def borrow(value: Any) -> View:
             f"a {type_name(value)} is sparse and has no plain memory. Make it dense first."
         )
     if not has_memory(value):
+        if theirs := registry.advice(value):
+            raise UnsupportedError(f"a {type_name(value)} is not a tensor. {theirs}")
         advice = " Call numpy.asarray on it first." if hasattr(value, "__array__") else ""
         raise UnsupportedError(
             f"a {type_name(value)} is not a tensor. tensorway takes a framework's tensor, a DLPack "

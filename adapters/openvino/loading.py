@@ -11,6 +11,7 @@ from tensorway.adapters.openvino.runner import RequestRunner
 from tensorway.core import registry
 from tensorway.core.device import Device
 from tensorway.core.errors import ArgumentError, DeviceError, ModelError, UnsupportedError, type_name
+from tensorway.core.model_files import require_file, serialized
 from tensorway.core.runtime import Runner
 
 
@@ -31,7 +32,7 @@ class OnnxRunner(RequestRunner):
             onnx = registry.require("onnx", "comparing layers", "onnx")
             proto = onnx.load_model_from_string(model)
             onnx.load_external_data_for_model(proto, data_folder)
-            model = _serialized(proto)
+            model = serialized(proto)
         return OnnxRunner(model, self._options)
 
 
@@ -48,7 +49,7 @@ class OpenVinoRuntime:
             return RequestRunner(source, ports.of_model(source))
         if isinstance(source, str | os.PathLike):
             path = os.fsdecode(source)
-            reading.require_file(path)
+            require_file(path)
             if not path.lower().endswith(".xml"):
                 return OnnxRunner(path, properties)
             source = reading.read_ir(path)
@@ -58,7 +59,7 @@ class OpenVinoRuntime:
         if isinstance(source, bytes | bytearray | memoryview):
             return OnnxRunner(bytes(source), properties)
         if type(source).__name__ == "ModelProto":
-            return OnnxRunner(_serialized(source), properties)
+            return OnnxRunner(serialized(source), properties)
         raise UnsupportedError(
             "OpenVINO runs an ONNX path, bytes or ModelProto, the path of an .xml file, an ov.Model or an "
             f"ov.CompiledModel, not a {type_name(source)}. Export or convert it first."
@@ -81,16 +82,6 @@ def _require_cpu(compiled: Any) -> None:
     names = [found] if isinstance(found, str) else list(found)
     if names != ["CPU"]:  # AUTO writes "(CPU)" while it starts there and compiles for another device
         raise DeviceError(f"the model is compiled for {', '.join(names)}. Compile it for the CPU.")
-
-
-def _serialized(proto: Any) -> bytes:
-    try:
-        return bytes(proto.SerializeToString())
-    except Exception as error:
-        raise ModelError(
-            f"cannot serialize the ModelProto ({error}). "
-            "Save one above 2 GB with external data, and pass its path."
-        ) from error
 
 
 def _compile(model: Any, options: Mapping[str, Any]) -> Any:

@@ -1,13 +1,12 @@
 """Reads ONNX and OpenVINO IR, which hold only data, or says what is wrong with the file."""
 
-import mmap
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import openvino as ov
 
@@ -41,12 +40,6 @@ def _loading(what: str) -> Iterator[None]:
         raise ModelError(f"cannot load {what}: {cause(error)}") from error
 
 
-def require_file(path: str) -> None:
-    if not os.path.isfile(path):
-        problem = "that is a folder" if os.path.isdir(path) else "there is no such file"
-        raise ModelNotFoundError(f"cannot load the model {path!r}: {problem}")
-
-
 def read_onnx(source: str | bytes) -> tuple[Any, Header]:
     """The header comes first, as OpenVINO would try its readers of other formats on what is not ONNX."""
     if isinstance(source, bytes):
@@ -54,9 +47,19 @@ def read_onnx(source: str | bytes) -> tuple[Any, Header]:
             header = Header(source)
             return core().read_model(source), header
     with _loading(f"{source!r} as an ONNX model"):
-        with open(source, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            header = Header(data)
+        header = Header(Path(source).read_bytes())
         return core().read_model(source), header
+
+
+def _constants(text: bytes) -> list[ElementTree.Element]:
+    """Where in the .bin each constant lies."""
+    try:
+        net = ElementTree.fromstring(text)
+    except ElementTree.ParseError as error:
+        raise ValueError(f"it is truncated, or is not XML ({error})") from error
+    if net.tag != "net":
+        raise ValueError("it is other XML: it has no <net> element")
+    return net.findall(".//layer[@type='Const']/data")
 
 
 def read_ir(path: str) -> Any:
@@ -64,17 +67,17 @@ def read_ir(path: str) -> Any:
     weights = Path(path).with_suffix(".bin")
     with _loading(f"{path!r} as OpenVINO IR"):
         text = Path(path).read_bytes()
-        if not re.search(rb"<net[\s>].*</net>", text, re.DOTALL):
-            raise ValueError("it is truncated, or is other XML: it has no whole <net> element")
-        if not re.search(rb"""type=["']Const["']""", text):
+        constants = _constants(text)
+        if not constants:
             return core().read_model(text)
         if not weights.is_file():
             raise ModelNotFoundError(
                 f"cannot load the model {path!r}: its weights {str(weights)!r} are missing"
             )
         size = weights.stat().st_size
-        places = re.findall(rb'offset="(\d+)" size="(\d+)"', text)
-        if size < (needed := max((int(start) + int(length) for start, length in places), default=0)):
+        if size < (
+            needed := max(int(each.get("offset", 0)) + int(each.get("size", 0)) for each in constants)
+        ):
             raise ValueError(f"{str(weights)!r} is truncated: it has {size} of {needed} bytes")
         memory = ov.Tensor(ov.Type.u8, ov.Shape([size]))
         with weights.open("rb") as file:

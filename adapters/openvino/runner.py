@@ -18,7 +18,7 @@ from tensorway.core._native import Exporter, View
 from tensorway.core.backend import BaseBackend
 from tensorway.core.dtypes import DType
 from tensorway.core.reasons import Reason, reasons_for
-from tensorway.core.runtime import Runner, ValueInfo
+from tensorway.core.runtime import Runner
 
 _ALIAS = Reason("the model returns one of its inputs, or one tensor twice", "output", asked=True)
 # The Python subclasses add a dispatcher that casts and copies inputs silently, and doubles a small call.
@@ -59,9 +59,6 @@ class RequestRunner(Runner):
 
     def receiver(self, dtype: DType) -> BaseBackend[Any]:
         return _FEEDS[dtype]
-
-    def prepare(self, info: ValueInfo, value: object, cast: bool) -> Any:
-        raise NotImplementedError  # every input declares a dtype
 
     def run(
         self, feeds: dict[Any, Any], names: Sequence[str] | None, into: Mapping[str, View] | None

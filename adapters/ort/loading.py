@@ -13,10 +13,10 @@ from tensorway.core.errors import (
     ArgumentError,
     DeviceError,
     ModelError,
-    ModelNotFoundError,
     UnsupportedError,
     type_name,
 )
+from tensorway.core.model_files import require_file, serialized
 from tensorway.core.runtime import Runner
 
 _SESSION_KEYWORDS = ("sess_options", "providers", "provider_options", "disabled_optimizers")
@@ -99,9 +99,7 @@ def _read(source: object) -> tuple[str | bytes, str]:
     """What InferenceSession takes, and what to call it in an error."""
     if isinstance(source, str | os.PathLike):
         path = os.fsdecode(source)
-        if not os.path.isfile(path):
-            problem = "that is a folder" if os.path.isdir(path) else "there is no such file"
-            raise ModelNotFoundError(f"cannot load the model {path!r}: {problem}")
+        require_file(path)
         return path, repr(path)
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source), f"these {len(source)} bytes"
@@ -110,13 +108,7 @@ def _read(source: object) -> tuple[str | bytes, str]:
             f"ONNX Runtime runs an ONNX path, bytes, ModelProto or InferenceSession, "
             f"not a {type_name(source)}. Export it to ONNX first."
         )
-    try:
-        return source.SerializeToString(), "the ModelProto"  # type: ignore[attr-defined]
-    except Exception as error:
-        raise ModelError(
-            f"cannot serialize the ModelProto ({error}). "
-            "Save one above 2 GB with external data, and pass its path."
-        ) from error
+    return serialized(source), "the ModelProto"
 
 
 RUNTIME = OrtRuntime()

@@ -13,6 +13,7 @@ from tensorway.core.backend import BaseBackend
 from tensorway.core.device import Device
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError, ModelError, UnsupportedError, type_name
+from tensorway.core.model_files import declared_length
 from tensorway.core.reasons import Reason, reasons_for
 from tensorway.core.runtime import Runner, ValueInfo, feed, typed_source
 
@@ -50,8 +51,7 @@ def _describe(argument: Any, optional: bool = False) -> ValueInfo:
     inner = _inner(argument.type, "optional")
     shape = None
     if inner.startswith("tensor("):
-        # Exporters write these for lengths that they know nothing about.
-        shape = tuple(None if length in ("", "?", "*", "None", "-1") else length for length in argument.shape)
+        shape = tuple(map(declared_length, argument.shape))
     return ValueInfo(argument.name, _dtype(inner), shape, argument.type, optional or inner != argument.type)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import zipfile
 from collections.abc import Sequence
 from typing import Any
@@ -17,15 +16,14 @@ from tensorway.core._native import View
 from tensorway.core.backend import BaseBackend
 from tensorway.core.device import Device
 from tensorway.core.dtypes import DType
-from tensorway.core.errors import ModelError, ModelNotFoundError, gist
+from tensorway.core.errors import ModelError, gist
+from tensorway.core.model_files import require_file
 from tensorway.core.reasons import Reason
 from tensorway.core.runtime import Activation, ValueInfo
 
 
 def load_program(path: str) -> torch.export.ExportedProgram:
-    if not os.path.isfile(path):
-        problem = "that is a folder" if os.path.isdir(path) else "there is no such file"
-        raise ModelNotFoundError(f"cannot load the model {path!r}: {problem}")
+    require_file(path)
     try:
         # By file, as PyTorch 2.13 objects to a path whose extension is in capitals.
         with open(path, "rb") as file:

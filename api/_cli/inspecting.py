@@ -29,7 +29,7 @@ from tensorway.core.runtime import ValueInfo
 def inspect(file: Path, list_tensors: bool, raw: TensorInfo | None, trusted: bool, as_json: bool) -> None:
     """List a file's tensors, or a model's inputs and outputs."""
     result: dict[str, Any] = {"file": str(file)}
-    if registry.program_owner(file):
+    if registry.file_owner(file):
         with progress("Loading"):
             program = options.open_model(file, None, "cpu", False, trusted)
         result |= {"inputs": _values(program.inputs), "outputs": _values(program.outputs)}

@@ -1,6 +1,7 @@
 #include "storage.h"
 
 #include <algorithm>
+#include <atomic>
 #include <vector>
 
 #include "blocks.h"
@@ -13,6 +14,18 @@ namespace {
 constexpr int kMaxDepth = 32;
 thread_local int depth = 0;
 thread_local std::vector<Claim>* waiting = nullptr;
+
+// A thread that still waits for the GIL when shutdown begins never returns, and JAX 0.10 joins its
+// threads. So at exit those that wait are let through, and later ones leave the memory to the process.
+std::atomic<bool> exiting{false};
+std::atomic<int> releasing{0};
+
+void finish_releases() {
+  exiting = true;
+  nb::gil_scoped_release unlocked;
+  // Bounded, as a forked child may inherit the count of a thread that it does not have.
+  for (int i = 0; releasing && i < 1000; ++i) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
 
 }  // namespace
 
@@ -64,11 +77,14 @@ nb::object allocate_storage(int64_t size, bool zeroed, size_t alignment) {
 
 void release_from_anywhere(PyObject* object) {
   if (!Py_IsInitialized()) return;  // shutting down: the memory goes back with the process
-  survive_shutdown([object] {
-    PyGILState_STATE state = PyGILState_Ensure();
-    Py_DECREF(object);
-    PyGILState_Release(state);
-  });
+  ++releasing;
+  if (!exiting || PyGILState_Check())
+    survive_shutdown([object] {
+      PyGILState_STATE state = PyGILState_Ensure();
+      Py_DECREF(object);
+      PyGILState_Release(state);
+    });
+  --releasing;
 }
 
 nb::object device_object(DLDevice device) {
@@ -79,6 +95,7 @@ nb::object device_object(DLDevice device) {
 }
 
 void bind_storage(nb::module_& module) {
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(finish_releases));
   void (*dealloc)(PyObject*) = [](PyObject* self) {
     PyTypeObject* type = Py_TYPE(self);
     storage_of(self).claim.~Claim();

@@ -129,7 +129,7 @@ def test_unaligned_arrow_memory_is_copied_for_a_framework_that_needs_alignment()
 
 
 def test_casts_and_reshapes_give_arrow_arrays():
-    column = pa.chunked_array([[1.5, -2.5, 300.0, 0.0]])
+    column = pa.chunked_array([[1.5, -2.5], [300.0, 0.0]])
     assert tw.cast(column, pa.int8()).equals(pa.array([1, -2, 127, 0], pa.int8()))
     assert tw.cast(column, "bool").equals(pa.array([True, True, True, False]))
     assert tw.reshape(column, (2, 2)).equals(make(np.array([[1.5, -2.5], [300, 0]])))

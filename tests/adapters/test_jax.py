@@ -92,6 +92,12 @@ def test_memory_off_a_64_byte_boundary_is_one_copy(offset):
     assert_same(read(converted(placed(VALUES, offset), "jax", "unaligned")), VALUES)
 
 
+def test_aligned_memory_is_shared_after_its_unaligned_twin_was_copied():
+    tw.convert(placed(VALUES, 4), "jax", dtype="float32")
+    array = placed(VALUES)
+    assert address(tw.convert(array, "jax", dtype="float32")) == array.ctypes.data
+
+
 def test_transposed_memory_is_copied_so_that_jax_reads_it_rightly():
     array = placed(VALUES).transpose(2, 0, 1)
     result = converted(array, "jax", "not_dense")
@@ -171,13 +177,12 @@ def test_round_trips_keep_no_earlier_array_alive():
 
 def test_jax_threads_may_drop_the_last_reference():
     code = """
-        import time, jax, tensorway as tw
+        import jax, tensorway as tw
         square = jax.jit(lambda x: x @ x)
         for _ in range(200):
             result = square(tw.convert(tw.zeros((128, 128)), "jax"))
             tw.convert(square(result), "numpy")
-        jax.block_until_ready([square(tw.convert(tw.zeros((512, 512)), "jax")) for _ in range(8)])
-        time.sleep(0.2)  # the threads let go after the results are ready
+        pending = [square(tw.convert(tw.zeros((512, 512)), "jax")) for _ in range(8)]
     """
     run_python(code)
 
