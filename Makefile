@@ -44,7 +44,7 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 bench: $(READY)
-	for name in handoff model memory views kernel sweep scaling files serving; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in handoff backends model openvino_model memory views kernel sweep scaling files serving gpu; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 docs: $(READY)
 	$(BIN)/python docs/tables.py

@@ -11,12 +11,13 @@ import tensorway as tw
 
 assert not find_spec("torch")
 assert not find_spec("onnxruntime")
+assert not find_spec("cuda")
 
 array = np.arange(6.0)
 tw.as_tensor(array).reshape((2, 3)).numpy()[1, 0] = 300
 assert tw.cast(array, "int8").tolist() == [0, 1, 2, 127, 4, 5]
 
-for target in ("torch", "ort"):
+for target in ("torch", "ort", "jax", "cupy", "openvino", "arrow"):
     message = ""
     try:
         tw.convert(array, target)

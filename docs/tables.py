@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import jax
 import ml_dtypes
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ import torch
 import tensorway as tw
 
 TARGETS = ["numpy", "torch", "ort"]
+HOLDERS = [*TARGETS, "jax", "openvino", "arrow"]
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -57,9 +59,10 @@ def dtypes():
     )
     rows = []
     for dtype in every:
-        has = ["no" if outcome(tw.zeros(2, dtype), target) == "refused" else "yes" for target in TARGETS]
+        with jax.enable_x64(True):
+            has = ["no" if outcome(tw.zeros(2, dtype), target) == "refused" else "yes" for target in HOLDERS]
         rows.append([f"`{dtype}`", str(dtype.bits), str(dtype.onnx), *has])
-    return table(["dtype", "bits", "ONNX number", *(f"`{target}`" for target in TARGETS)], rows)
+    return table(["dtype", "bits", "ONNX number", *(f"`{target}`" for target in HOLDERS)], rows)
 
 
 def regenerated(text):

@@ -1,6 +1,5 @@
 """The docs' examples run and print what they say, and the examples folder works."""
 
-import doctest
 import re
 import runpy
 from pathlib import Path
@@ -9,28 +8,23 @@ import onnx
 import pytest
 
 from support import models, run_python
+from support.pages import run_examples
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# tests/cuda runs the page that needs a GPU.
+WITH_EXAMPLES = [page for page in PAGES if "```py" in page.read_text("utf-8") and page.name != "cuda.md"]
 
 
 def page_id(page):
     return page.name
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```py" in page.read_text("utf-8")], ids=page_id)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=page_id)
 def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(models.sum_and_product(), "model.onnx")
-    names = {}
-    for language, code in re.findall(r"```(python|pycon)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-        if language == "python":
-            exec(compile(code, page.name, "exec"), names)
-            continue
-        session = doctest.DocTestParser().get_doctest(code, names, page.name, str(page), 0)
-        runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
-        assert runner.run(session, clear_globs=False).failed == 0
-        names = session.globs
+    run_examples(page)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_id)

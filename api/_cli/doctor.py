@@ -14,8 +14,10 @@ import numpy as np
 from tensorway._cli import options
 from tensorway._cli.terminal import Exit, progress, say, show_json, show_table
 from tensorway._convert import convert, explain
-from tensorway.core import dtypes, registry
-from tensorway.core.errors import UnsupportedError, gist
+from tensorway.core import drivers, dtypes, plugins, registry
+from tensorway.core.device import Device
+from tensorway.core.errors import TensorwayError, UnsupportedError, gist
+from tensorway.core.tensor import empty
 
 # each package that is no backend, and the extra that brings it
 _LIBRARIES = {"safetensors": "safetensors", "onnx": "onnx", "onnxscript": "export"}
@@ -28,7 +30,9 @@ def doctor(as_json: bool) -> None:
     """Show the frameworks and devices, and try each hand-off."""
     with progress("Trying each framework"):
         frameworks = [_framework(adapter) for adapter in registry.ADAPTERS]
-        working = [each["name"] for each in frameworks if each["version"] and not each["error"]]
+        frameworks += map(_plugin, plugins.installed())
+        working = [each["name"] for each in frameworks if each["devices"] and not each["error"]]
+        gpus = {kind: _gpus(kind) for kind in registry.DRIVERS}
         hand_offs = [
             {
                 "source": source,
@@ -49,7 +53,14 @@ def doctor(as_json: bool) -> None:
     }
     if as_json:
         show_json(
-            {"ok": ok, **versions, "frameworks": frameworks, "libraries": libraries, "hand_offs": hand_offs}
+            {
+                "ok": ok,
+                **versions,
+                "frameworks": frameworks,
+                "libraries": libraries,
+                "drivers": gpus,
+                "hand_offs": hand_offs,
+            }
         )
     else:
         say(f"tensorway {versions['tensorway']}, Python {versions['python']}, {versions['platform']}", "")
@@ -57,7 +68,9 @@ def doctor(as_json: bool) -> None:
             (
                 each["package"],
                 each["version"] or "-",
-                each["error"] or ", ".join(each["devices"]) or _advice(each["name"]),
+                each["error"]
+                or ", ".join(each["devices"])
+                or ("none" if each["version"] else _advice(each["name"])),
             )
             for each in frameworks
         ]
@@ -66,6 +79,10 @@ def doctor(as_json: bool) -> None:
             for name, found in libraries.items()
         ]
         show_table(("package", "version", "devices"), rows)
+        say(
+            *(f"{kind}: {found['missing'] or ', '.join(found['devices'])}" for kind, found in gpus.items()),
+            "",
+        )
         if hand_offs:
             tried = (
                 [f"{h['source']} -> {h['target']}", *(r or "-" for r in h["results"].values())]
@@ -105,19 +122,35 @@ def _framework(adapter: registry.Adapter) -> dict[str, Any]:
     return found
 
 
+def _plugin(name: str) -> dict[str, Any]:
+    entry = plugins.installed()[name][0]
+    found: dict[str, Any] = {"name": name, "package": entry.distribution, "version": entry.version}
+    try:
+        plugins.check_name(name)
+        return found | {"devices": list(map(str, registry.backend(name).devices())), "error": None}
+    except TensorwayError as error:
+        return found | {"devices": [], "error": f"broken: {gist(error)}"}
+
+
+def _gpus(kind: str) -> dict[str, Any]:
+    devices = [str(each) for each in drivers.devices() if each.kind == kind]
+    return {"devices": devices, "missing": drivers.absence(Device(kind))}
+
+
 def _try(source: str, target: str, case: str) -> str | None:
     """Writes to the source's memory and looks for it in the result. None if the source has no such tensor."""
-    memory = np.arange(6).reshape(2, 3).astype(dtypes.bfloat16.numpy if case == "bfloat16" else np.float32)
+    memory = empty((2, 3), dtypes.bfloat16 if case == "bfloat16" else dtypes.float32).numpy()  # aligned
+    memory[...] = [[0, 1, 2], [3, 4, 5]]
     array = {"transposed": memory.T, "reversed": memory[::-1]}.get(case, memory.view())
     array.flags.writeable = case != "read-only"
     try:
         if explain(array, source).copies:
             return None
         result = convert(convert(array, source), target)
-        if not np.array_equal(convert(result, "numpy"), array):
+        if not np.array_equal(convert(result, "numpy", device="cpu"), array):
             return "fails: wrong values"
         memory += 1
-        return "shares" if np.array_equal(convert(result, "numpy"), array) else "copies"
+        return "shares" if np.array_equal(convert(result, "numpy", device="cpu"), array) else "copies"
     except UnsupportedError:
         return "unsupported"
     except Exception as error:

@@ -8,10 +8,11 @@ from support import run_python
 def test_no_framework_is_imported_until_it_is_needed():
     code = """
         import sys, numpy, tensorway as tw
+        names = "torch onnxruntime onnx jax cupy cuda pyarrow openvino".split()
         tw.convert({"x": numpy.ones(2), "y": object()}, "numpy", dtype="bf16")
-        print([name for name in ("torch", "onnxruntime", "onnx") if name in sys.modules])
+        print([name for name in names if name in sys.modules])
         tw.convert(numpy.ones(2), "ort")
-        print([name for name in ("torch", "onnxruntime", "onnx") if name in sys.modules])
+        print([name for name in names if name in sys.modules])
     """
     assert run_python(code) == "[]\n['onnxruntime']"
 
@@ -22,6 +23,10 @@ def test_no_framework_is_imported_until_it_is_needed():
         ("torch", "tw.zeros(2).torch()", "torch"),
         ("onnxruntime", "tw.convert(tw.zeros(2), 'onnxruntime')", "ort"),
         ("onnxruntime", "tw.Model('model.onnx')", "ort"),
+        ("jax", "tw.convert(tw.zeros(2), 'jax')", "jax"),
+        ("cupy", "tw.convert(tw.zeros(2), 'cupy')", "cupy"),
+        ("pyarrow", "tw.convert(tw.zeros(2), 'arrow')", "arrow"),
+        ("openvino", "tw.Model('model.xml')", "openvino"),
     ],
 )
 def test_a_missing_framework_names_its_extra(module, call, extra):

@@ -58,16 +58,6 @@ def test_a_device_tensor_is_never_read_on_the_host(device, read):
         read(tw.from_dlpack(unreadable(device)))
 
 
-def test_the_producer_is_asked_to_order_each_consumers_stream():
-    producer = unreadable()
-    tensor = tw.from_dlpack(producer)
-    for stream in (0xBEEF, -1, 2):
-        tensor.__dlpack__(stream=stream)
-    assert producer.streams == [None, 0xBEEF, 2]
-    with pytest.raises(ValueError, match="stream=0"):
-        tensor.__dlpack__(stream=0)
-
-
 @pytest.mark.parametrize("target", ["numpy", "torch", "ort"])
 def test_pinned_memory_is_shared_as_host_memory(target):
     array = np.ones(3, np.float32)

@@ -116,7 +116,11 @@ def address(value):
 
 def poke(value):
     """Changes the first element by writing to the value's own memory."""
-    ctypes.c_uint8.from_address(address(value)).value ^= 1
+    poke_at(address(value))
+
+
+def poke_at(pointer):
+    ctypes.c_uint8.from_address(pointer).value ^= 1
 
 
 def assert_same(actual, expected):

@@ -198,7 +198,7 @@ def test_doctor_tries_each_hand_off():
     found = as_json("doctor")
     assert {each["name"]: each["version"] for each in found["frameworks"]}["torch"] == torch.__version__
     results = {(each["source"], each["target"]): each["results"] for each in found["hand_offs"]}
-    assert len(results) == 6
+    assert len(results) >= 6 * 5
     assert results["torch", "ort"] == {
         "float32": "shares",
         "bfloat16": "shares",
@@ -213,6 +213,13 @@ def test_doctor_tells_an_absent_framework_from_a_broken_one():
     assert "tensorway[torch]" in tensorway("doctor", before=NO_FRAMEWORKS).stdout
     Path("onnxruntime.py").write_text("raise OSError('libcudnn is missing')")
     assert "broken: libcudnn is missing" in tensorway("doctor", code=1, before=without("torch")).stdout
+
+
+def test_doctor_names_a_broken_plugin():
+    Path("bad-1.dist-info").mkdir()
+    Path("bad-1.dist-info/METADATA").write_text("Name: bad\nVersion: 1\n")
+    Path("bad-1.dist-info/entry_points.txt").write_text("[tensorway.backends]\nbad = absent:Backend\n")
+    assert "broken: cannot load the plugin 'bad'" in tensorway("doctor", code=1, before=NO_FRAMEWORKS).stdout
 
 
 def test_a_hubs_bin_converted_in_place_stays_a_checkpoint(tmp_path):
