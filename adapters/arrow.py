@@ -11,9 +11,9 @@ import pyarrow as pa
 from tensorway.core import _native, dtypes, sources
 from tensorway.core._native import Exporter, Importer, Storage, Trait, View
 from tensorway.core.backend import BaseBackend
+from tensorway.core.borrowing import Scattered
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import DeviceError, ExchangeError, UnsupportedError, gist
-from tensorway.core.handoff import Scattered
 from tensorway.core.reasons import Reason
 from tensorway.core.shapes import ENCODINGS, Shape
 

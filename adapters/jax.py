@@ -12,10 +12,10 @@ import numpy as np
 from tensorway.core import _native, device, dtypes, sources, streams
 from tensorway.core._native import Exporter, Importer, Trait, View
 from tensorway.core.backend import BaseBackend
+from tensorway.core.borrowing import Scattered
 from tensorway.core.device import CPU, Device
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import DeviceError, ExchangeError, UnsupportedError, gist, type_name
-from tensorway.core.handoff import Scattered
 from tensorway.core.reasons import Reason
 from tensorway.core.shapes import ENCODINGS, Shape
 from tensorway.core.streams import LEGACY, Stream

@@ -8,12 +8,22 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from tensorway.core import _native, containers, dtypes, handoff, pickling, registry, sources, streams
+from tensorway.core import (
+    _native,
+    borrowing,
+    containers,
+    dtypes,
+    handoff,
+    pickling,
+    registry,
+    sources,
+    streams,
+)
 from tensorway.core.backend import Backend, BaseBackend
+from tensorway.core.borrowing import Borrowed
 from tensorway.core.device import Device, DeviceLike
 from tensorway.core.dtypes import DTypeLike
 from tensorway.core.errors import ArgumentError
-from tensorway.core.handoff import Borrowed
 from tensorway.core.reasons import Reason, size_in_words
 from tensorway.core.shapes import ShapeLike
 from tensorway.core.tensor import TENSORS, Tensor
@@ -75,7 +85,7 @@ def from_dlpack(x: object, *, copy: bool | None = None, stream: object = None) -
     handoff.check_flags(copy)
     # A backend knows what its framework's capsules leave out.
     if registry.backend_of(x):
-        source = handoff.describe(x)
+        source = borrowing.describe(x)
         if stream is not None:
             streams.move_to(source.view, sources.checked_stream(source.view.device, stream))
     else:

@@ -15,7 +15,7 @@ from tensorway._files.atomic import staged
 from tensorway._files.contents import PathLike, as_path
 from tensorway._model import Model
 from tensorway._names import flatten, some
-from tensorway.core import containers, handoff, registry
+from tensorway.core import borrowing, containers, handoff, registry
 from tensorway.core.errors import ArgumentError, ExportError, InputError, ModelError, gist
 from tensorway.core.runtime import Axes, Bounds
 from tensorway.core.tensor import TENSORS
@@ -112,7 +112,7 @@ class _Example:
         own = calls.tensors_of(self.values)
         self.names = _names("input", names, list(own))
         self.tensors = dict(zip(self.names, own.values(), strict=True))
-        self._shapes = {name: handoff.describe(each).view.shape for name, each in self.tensors.items()}
+        self._shapes = {name: borrowing.describe(each).view.shape for name, each in self.tensors.items()}
         self.axes: dict[str, dict[int, str]] = {name: {} for name in self.names}
         self.lengths: dict[str, int] = {}
         if dynamic is not None and not isinstance(dynamic, Mapping):

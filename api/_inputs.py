@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tensorway.core import handoff
+from tensorway.core import borrowing
 from tensorway.core.errors import InputError, TensorwayError, located
 from tensorway.core.outputs import Outputs
 from tensorway.core.runtime import Runner, ValueInfo, feed, typed_source
@@ -155,7 +155,7 @@ def describe(feeds: dict[Any, Any]) -> str:
     parts = []
     for name, value in feeds.items():
         try:
-            view = handoff.describe(value).view
+            view = borrowing.describe(value).view
             parts.append(f"{name}: {view.dtype}{list(view.shape)}")
         except TensorwayError:
             parts.append(f"{name}: {type(value).__name__}")

@@ -7,7 +7,16 @@ from contextlib import suppress
 from itertools import combinations
 from typing import Any
 
-from tensorway.core import containers, copies, drivers, handoff, programs, shapes, transfers, writes
+from tensorway.core import (
+    borrowing,
+    containers,
+    copies,
+    drivers,
+    programs,
+    shapes,
+    transfers,
+    writes,
+)
 from tensorway.core._native import View
 from tensorway.core.device import Device
 from tensorway.core.errors import ArgumentError, InputError, TensorwayError, UnsupportedError, located
@@ -44,7 +53,7 @@ class Destinations:
         inputs = []
         for leaf in containers.tensors_in(feeds):
             with suppress(UnsupportedError):  # strings and sequences
-                inputs.append(handoff.describe(leaf).view)
+                inputs.append(borrowing.describe(leaf).view)
         return {
             name: view
             for name, view in self.views.items()
@@ -58,7 +67,7 @@ class Destinations:
         for name, view in self.views.items():
             if not containers.is_tensor(results[name]):
                 raise InputError(f"into[{name!r}]: the output is not a tensor")
-            result = handoff.borrow(results[name]).view
+            result = borrowing.borrow(results[name]).view
             if (result.dtype, result.shape) != (view.dtype, view.shape):
                 raise InputError(
                     f"into[{name!r}] is {view.dtype}{list(view.shape)}, but the output is "

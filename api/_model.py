@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from tensorway._files.identify import mistaken_identity
 from tensorway._inputs import Signature, describe
 from tensorway._into import Destinations
-from tensorway.core import containers, handoff, registry
+from tensorway.core import borrowing, containers, handoff, registry
 from tensorway.core.backend import BaseBackend
 from tensorway.core.device import CPU, Device, DeviceLike
 from tensorway.core.errors import (
@@ -246,7 +246,7 @@ def _in_framework(target: BaseBackend[Any], is_implied: bool, leaf: object) -> o
         return leaf
     if target.exporter and (shared := target.exporter.share(leaf, False)) is not None:
         return shared
-    source = handoff.describe(leaf)
+    source = borrowing.describe(leaf)
     here = source.view.device
     if is_implied and target.falls_back:
         try:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Generic, Protocol, TypeVar, runtime_checkable
 
 from tensorway.core import _native, dtypes, handoff, registry, streams
 from tensorway.core._native import Exporter, Importer, View
+from tensorway.core.borrowing import Scattered
 from tensorway.core.device import CPU, Device, DeviceLike
 from tensorway.core.dtypes import DType, DTypeLike
 from tensorway.core.errors import ArgumentError, DeviceError, UnsupportedError, type_name
-from tensorway.core.handoff import Scattered
 from tensorway.core.reasons import Reason, reasons_for
 from tensorway.core.shapes import ENCODINGS, Shape, ShapeLike
 from tensorway.core.streams import Stream

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -13,16 +12,15 @@ from tensorway.core import (
     _native,
     copies,
     drivers,
-    dtypes,
     placement,
     programs,
-    registry,
     shapes,
     sources,
     transfers,
 )
 from tensorway.core import meaning as meanings
 from tensorway.core._native import Layout, Trait, View
+from tensorway.core.borrowing import Borrowed, describe
 from tensorway.core.copies import Request
 from tensorway.core.device import CPU, Device
 from tensorway.core.dtypes import DType
@@ -42,60 +40,6 @@ _COPY_TRUE = Reason("copy=True was passed", "copy", asked=True)
 _BUILT = Reason("it is built from Python values", "python_values", asked=True)
 
 
-@dataclass(frozen=True, slots=True)
-class Scattered:
-    """What a backend borrows from a value whose elements no strides describe: chunks, or single bits."""
-
-    reason: Reason
-    shape: Shape
-    dtype: DType
-    gather: Callable[[np.ndarray[Any, Any]], object]
-    """Writes the elements into a dense array of that shape and dtype."""
-
-
-@dataclass(slots=True)
-class Borrowed:
-    """A value, its backend if it has one, and a view of its memory."""
-
-    value: Any
-    backend: BaseBackend[Any] | None
-    view: View
-    scattered: Scattered | None = None
-    """If set, the view is new memory that holds nothing until `gather` has run."""
-
-    def gather(self) -> None:
-        if self.scattered:
-            self.scattered.gather(_native.to_ndarray(self.view))
-
-
-def describe(value: object, wanted: DType | None = None, cuts: bool = True) -> Borrowed:
-    """Reads no tensor's data. `wanted` and `cuts` are for Python numbers: see `sources.from_python`."""
-    if isinstance(value, Borrowed):
-        return value
-    backend = registry.backend_of(value)
-    if backend is None:
-        if isinstance(value, sources.PYTHON_VALUES):
-            return Borrowed(value, None, sources.from_array(sources.from_python(value, wanted, cuts)))
-        return Borrowed(value, None, sources.borrow(value))
-    found = backend.borrow(value)
-    if not isinstance(found, Scattered):
-        return Borrowed(value, backend, found)
-    encoding = Trait.UNPACKED if found.dtype.bits < 8 else 0
-    return Borrowed(value, backend, _native.allocate(found.shape, found.dtype, None, encoding), found)
-
-
-def borrow(value: object, wanted: DType | None = None, cuts: bool = True) -> Borrowed:
-    """As `describe`, for a caller that reads the view: a scattered value is gathered now."""
-    source = describe(value, wanted, cuts)
-    if source.scattered is None:
-        return source
-    reasons, nbytes = [source.scattered.reason], source.view.buffer.size
-    copies.check("tensorway", reasons, nbytes)
-    source.gather()
-    copies.record(reasons, nbytes)
-    return Borrowed(None, None, source.view)
-
-
 @dataclass(slots=True)
 class Plan(Generic[Native]):
     source: Borrowed
@@ -106,11 +50,11 @@ class Plan(Generic[Native]):
     order: Shape | None
     shape: Shape
     meaning: Meaning | None
-    rewrite: bool
-    """Whether the kernel writes the values into new memory."""
-    move: Move | None
     reasons: list[Reason]
-    nbytes: int
+    rewrite: bool = False
+    """Whether the kernel writes the values into new memory."""
+    move: Move | None = None
+    nbytes: int = 0
     writes: bool = True
     """Whether the target may write to what it shares."""
 
@@ -186,19 +130,6 @@ def encoding_for(dtype: DType, holder: BaseBackend[Any]) -> int:
     return Trait.UNPACKED if dtype.bits < 8 and holder.refuses & Trait.PACKED else 0
 
 
-def as_numbers(view: View) -> np.ndarray[Any, Any]:
-    """The values as an array, for a check. It is no hand-off, and is not traced."""
-    if not view.device.on_host:
-        view = placement.carried(view, CPU)
-    meaning = view._meaning or meanings.PLAIN
-    if not (meaning.form or meaning.quant or _native.traits(view) & (shapes.ENCODINGS | Trait.PACKED)):
-        return _native.to_ndarray(view)
-    dtype = dtypes.float32 if meaning.quant or view.dtype.bits < 8 else view.dtype
-    plain = _native.allocate(meaning.form.shape if meaning.form else view.shape, dtype)
-    programs.for_values(view, plain).run(view, plain)
-    return _native.to_ndarray(plain)
-
-
 def plan(
     value: object,
     target: BaseBackend[Native],
@@ -212,13 +143,51 @@ def plan(
 ) -> Plan[Native]:
     """Decides how `value` reaches `target`, reading no data. A Reason for `copy` forces a copy."""
     source = describe(value, dtype)
-    view = source.view
-    meaning = view._meaning
-    dtype = dtype or view.dtype
-    work: list[Reason] = []
-    order = None
-    result_shape = view.shape
+    decision = _arranged(source, target, layout, shape)
+    view, work = decision.view, decision.reasons
+    if dtype and dtype is not view.dtype:
+        programs.check_cast(view.dtype, dtype)
+        work.insert(0, Reason(f"the dtype changes from {view.dtype} to {dtype}", "dtype", asked=True))
+        decision.dtype = dtype
+        decision.meaning = meaning = decision.meaning and meanings.retyped(
+            decision.meaning, view.dtype, dtype
+        )
+        if meaning and meaning.form:
+            decision.shape = meaning.form.storage_shape
+    target.require(decision.dtype, decision.shape)
+    decision.move = move = placement.plan_move(view.device, device, source.backend, target)
+    decision.writes = not will_not_write
 
+    at_home = source.backend is target and view is source.view
+    stays = at_home and (source.scattered or target.immutable) and target.is_plain(source.value)
+    if stays and not (work or move or copy):
+        return decision
+    if move is None:
+        # Handing a value back to its own framework gives nobody a new way to write to it.
+        trusted = will_not_write or at_home
+        work += [each for each in target.obstacles(view) if not (trusted and each.kind == "read_only")]
+        if source.backend is None and isinstance(source.value, sources.PYTHON_VALUES):
+            work.append(_BUILT)
+    else:
+        work += move.obstacles(view, decision.dtype, decision.shape, target)
+    _add_copies(decision, (copy if isinstance(copy, Reason) else _COPY_TRUE) if copy else None)
+    if decision.rewrite and not (
+        view.device.on_host or transfers.is_driven(view) or (move and move.device.on_host)
+    ):
+        raise DeviceError(
+            f"the tensor is on {view.device} and needs a copy, because {'; '.join(work)}, but "
+            f"{(drivers.absence(view.device) or 'tensorway has no kernel for that device')}. "
+            "Do that step in the tensor's own framework, or pass device='cpu'."
+        )
+    return decision
+
+
+def _arranged(
+    source: Borrowed, target: BaseBackend[Native], layout: str | None, shape: ShapeLike | None
+) -> Plan[Native]:
+    """The source with its axes reordered or reshaped: as a view, or else with the reason for a copy."""
+    view, meaning = source.view, source.view._meaning
+    order, result_shape, work = None, view.shape, []
     if layout is not None:
         if meaning:
             meanings.require_strided(meaning, "reordering the axes")
@@ -243,70 +212,34 @@ def plan(
         else:
             text = f"no view of shape {result_shape} exists on byte strides {view.stride}"
             work.append(Reason(text, "reshape"))
-    if dtype is not view.dtype:
-        programs.check_cast(view.dtype, dtype)
-        work.insert(0, Reason(f"the dtype changes from {view.dtype} to {dtype}", "dtype", asked=True))
-        meaning = meaning and meanings.retyped(meaning, view.dtype, dtype)
-        if meaning and meaning.form:
-            result_shape = meaning.form.storage_shape
-    target.require(dtype, result_shape)
+    return Plan(source, target, view, view.dtype, order, result_shape, meaning, work)
 
-    move = placement.plan_move(view.device, device, source.backend, target)
-    at_home = source.backend is target and view is source.view
-    stays = at_home and (source.scattered or target.immutable) and target.is_plain(source.value)
-    if stays and not (work or move or copy):
-        return Plan(source, target, view, dtype, order, result_shape, meaning, False, None, [], 0)
-    # Copies that a framework makes, on the way out of it or into it.
-    theirs = [source.scattered.reason] if source.scattered else []
-    if view.size and (rebuilt := target.rebuilds(dtype)):
-        theirs.append(rebuilt)
-    reasons: list[Reason] = []
-    if move is None:
-        # Handing a value back to its own framework gives nobody a new way to write to it.
-        trusted = will_not_write or at_home
-        work += [each for each in target.obstacles(view) if not (trusted and each.kind == "read_only")]
-        if source.backend is None and isinstance(source.value, sources.PYTHON_VALUES):
-            work.append(_BUILT)
-        if copy:
-            (reasons if theirs else work).append(copy if isinstance(copy, Reason) else _COPY_TRUE)
-    else:
-        work += move.obstacles(view, dtype, result_shape, target)
-        if copy is True and not move.asked:
-            reasons.append(_COPY_TRUE)
-    if work and not (view.device.on_host or transfers.is_driven(view) or (move and move.device.on_host)):
-        raise DeviceError(
-            f"the tensor is on {view.device} and needs a copy, because {'; '.join(work)}, but "
-            f"{(drivers.absence(view.device) or 'tensorway has no kernel for that device')}. "
-            "Do that step in the tensor's own framework, or pass device='cpu'."
-        )
 
-    rewrite = bool(work or (move and _pins(view, move)))
-    size = prod(result_shape) if encoding_for(dtype, target) else Layout(result_shape, dtype, None).nbytes
-    nbytes = size * rewrite
-    reasons = [*work, *theirs, *reasons]
+def _add_copies(decision: Plan[Any], forced: Reason | None) -> None:
+    """Its reasons so far are the kernel's work. This adds every other copy, and counts the bytes."""
+    source, view, move, dtype = decision.source, decision.view, decision.move, decision.dtype
+    others: list[tuple[Reason, int]] = []
+    if source.scattered:
+        others.append((source.scattered.reason, source.view.buffer.size))
+    if view.size and (rebuilt := decision.target.rebuilds(dtype)):
+        others.append((rebuilt, view.size * dtype.numpy.itemsize))
+    if forced and not (move and move.asked):
+        if others or move:  # which makes new memory already
+            others.append((forced, 0))
+        else:
+            decision.reasons.append(forced)
+    pins = move is not None and _pins(view, move)
+    decision.rewrite = pins or bool(decision.reasons)
+    size = 0
+    if decision.rewrite or move:
+        unpacked = encoding_for(dtype, decision.target)
+        size = prod(decision.shape) if unpacked else Layout(decision.shape, dtype, None).nbytes
     if move:
-        reasons.append(Reason(f"it moves from {view.device} to {move.device}", "device", move.asked))
-        nbytes += 0 if _pins(view, move) else view.nbytes if move.comes_first(view) else size
-    if theirs:
-        nbytes += view.size * (dtype.numpy.itemsize * (len(theirs) - bool(source.scattered)))
-        nbytes += source.view.buffer.size if source.scattered else 0
-    if producer_copy := reasons_for(source.view, Trait.PRODUCER_COPY):
-        reasons += producer_copy
-        nbytes += view.nbytes
-    return Plan(
-        source,
-        target,
-        view,
-        dtype,
-        order,
-        result_shape,
-        meaning,
-        rewrite,
-        move,
-        reasons,
-        nbytes,
-        not will_not_write,
-    )
+        moved = Reason(f"it moves from {view.device} to {move.device}", "device", move.asked)
+        others.append((moved, 0 if pins else view.nbytes if move.comes_first(view) else size))
+    others += [(each, view.nbytes) for each in reasons_for(source.view, Trait.PRODUCER_COPY)]
+    decision.reasons += [reason for reason, _ in others]
+    decision.nbytes = size * decision.rewrite + sum(nbytes for _, nbytes in others)
 
 
 def flag(value: object, name: str) -> bool:

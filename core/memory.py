@@ -11,11 +11,11 @@ from typing import Any
 
 from tensorway.core import (
     _native,
+    borrowing,
     containers,
     device,
     drivers,
     dtypes,
-    handoff,
     pickling,
     placement,
     shapes,
@@ -140,7 +140,7 @@ def bytes_of(buffer: Any) -> View:
         return narrowed(raw, (buffer, raw))
     if not isinstance(buffer, bytes | bytearray) and not containers.is_tensor(buffer):
         raise ArgumentError(f"a {type_name(buffer)} is not a buffer")
-    found = handoff.describe(buffer)
+    found = borrowing.describe(buffer)
     view = found.view
     if found.scattered or _native.traits(view) & (Trait.NOT_DENSE | shapes.ENCODINGS):
         raise ArgumentError(

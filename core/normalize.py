@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorway.core import (
     _native,
+    borrowing,
     copies,
     drivers,
     dtypes,
@@ -106,7 +107,7 @@ def normalize(
 
 
 def _normalize(x: object, recipe: _Recipe, out: object) -> Any:
-    source = handoff.borrow(x).view
+    source = borrowing.borrow(x).view
     meaning = source._meaning or PLAIN
     meanings.require_strided(meaning, "normalize")
     if source.dtype in dtypes.COMPLEX or _native.traits(source) & Trait.PAIRED:

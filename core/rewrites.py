@@ -2,7 +2,19 @@
 
 from __future__ import annotations
 
-from tensorway.core import _native, copies, dtypes, handoff, memory, registry, shapes, sources, views, writes
+from tensorway.core import (
+    _native,
+    borrowing,
+    copies,
+    dtypes,
+    handoff,
+    memory,
+    registry,
+    shapes,
+    sources,
+    views,
+    writes,
+)
 from tensorway.core import meaning as meanings
 from tensorway.core._native import View
 from tensorway.core.device import CPU, Device
@@ -33,7 +45,7 @@ def construct(info: TensorInfo | None, array: object, tensor: object, where: Dev
         fresh = memory.allocate(info, where or CPU)
         writes.set_data(registry.backend("tensorway").adopt(fresh), array)
         return fresh
-    return _laid_out(handoff.borrow(array).view, info, where)
+    return _laid_out(borrowing.borrow(array).view, info, where)
 
 
 def _laid_out(given: View, info: TensorInfo, where: Device | None) -> View:

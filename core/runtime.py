@@ -8,13 +8,13 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol
 
-from tensorway.core import _native, handoff, pickling, sources
+from tensorway.core import _native, borrowing, handoff, pickling, sources
 from tensorway.core._native import View
 from tensorway.core.backend import BaseBackend
+from tensorway.core.borrowing import Borrowed
 from tensorway.core.device import CPU, Device
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError, UnsupportedError
-from tensorway.core.handoff import Borrowed
 
 
 @pickling.record
@@ -145,7 +145,7 @@ class Checkpoints(Protocol):
 
 def typed_source(value: object, dtype: DType, cast: bool) -> Borrowed:
     """Borrows the value for an input that declares a dtype, and checks that it may become that dtype."""
-    source = handoff.describe(value, dtype, cuts=cast)
+    source = borrowing.describe(value, dtype, cuts=cast)
     given = source.view.dtype
     if given is dtype or cast:
         return source

@@ -9,10 +9,10 @@ import numpy as np
 
 from tensorway.core import (
     _native,
+    borrowing,
     containers,
     copies,
     dtypes,
-    handoff,
     memory,
     placement,
     programs,
@@ -42,7 +42,7 @@ def writable(value: object) -> View:
         isinstance(value, bytes | bytearray) or containers.is_tensor(value)
     ):
         raise ArgumentError(f"a {type_name(value)} is not a tensor that can be written to")
-    found = handoff.describe(value)
+    found = borrowing.describe(value)
     view = found.view
     if found.scattered:
         raise ArgumentError(f"cannot write to the tensor: {found.scattered.reason}")
@@ -160,7 +160,7 @@ def set_zero(tensor: View) -> None:
 def set_data(tensor: View, values: object) -> None:
     destination = writable(tensor)
     want = info_of(destination)
-    source = handoff.borrow(values, None if want.quant else want.dtype, cuts=False).view
+    source = borrowing.borrow(values, None if want.quant else want.dtype, cuts=False).view
     have = info_of(source)
     if have._form or (have.layout and want.layout and have.rank == want.rank):
         _order(have, want)  # checks the shape
@@ -170,7 +170,7 @@ def set_data(tensor: View, values: object) -> None:
         destination = _unquantized(destination)  # these are stored codes, as numpy() shows them
     if not (destination._meaning or PLAIN).quant and (have.quant or have.dtype is not want.dtype):
         programs.check_cast(have.dtype, want.dtype)
-        if not sources.fits(handoff.as_numbers(source), want.dtype):
+        if not sources.fits(borrowing.as_numbers(source), want.dtype):
             raise ArgumentError(
                 f"some of the {have.dtype} values do not fit {want.dtype}, so none was written. "
                 "cast_to would wrap or saturate them."
@@ -198,6 +198,6 @@ def _shaped_alike(source: View, destination: View, want: TensorInfo) -> tuple[Vi
     meaning = meanings.reshaped(meanings.Meaning(quant=quant), source.shape, shape)
     shaped = _native.reshape_view(source, shape)
     if shaped is None:  # only pairs of float4 with gaps have no such view
-        shaped = sources.from_array(handoff.as_numbers(source).reshape(shape))
+        shaped = sources.from_array(borrowing.as_numbers(source).reshape(shape))
     _native.describe(shaped, meaning)
     return shaped, destination

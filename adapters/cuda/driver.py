@@ -8,7 +8,7 @@ from cuda.bindings import driver as cu
 
 from tensorway.adapters.cuda import kernel, pools
 from tensorway.adapters.cuda.contexts import Event, call, context, handle_of
-from tensorway.adapters.cuda.pinned import PinnedPool
+from tensorway.adapters.cuda.pinned import PinnedPool, configured_limit
 from tensorway.adapters.cuda.reaper import Reaper
 from tensorway.core import _native, device, dtypes, programs
 from tensorway.core._native import Storage, View
@@ -37,7 +37,7 @@ def open_driver() -> CudaDriver:
         raise DeviceError(
             f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}, before 12.5"
         )
-    return CudaDriver(call(cu.cuDeviceGetCount))
+    return CudaDriver(call(cu.cuDeviceGetCount), configured_limit())
 
 
 def _attributes(address: int, *names: str) -> list[int]:
@@ -47,10 +47,10 @@ def _attributes(address: int, *names: str) -> list[int]:
 
 
 class CudaDriver:
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, pinned_limit: int) -> None:
         self._devices = tuple(Device("cuda", index) for index in range(count))
         self.reaper = Reaper()
-        self.pinned = PinnedPool(self.reaper)
+        self.pinned = PinnedPool(pinned_limit, self.reaper)
 
     def devices(self) -> Sequence[Device]:
         return self._devices

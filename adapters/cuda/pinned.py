@@ -20,7 +20,7 @@ from tensorway.core.streams import Stream
 _LIMIT = "TENSORWAY_PINNED_MIB"
 
 
-def _limit() -> int:
+def configured_limit() -> int:
     text = os.environ.get(_LIMIT, "1024")
     if not text.isdecimal():
         raise ArgumentError(f"{_LIMIT} is a whole number of mebibytes, not {text!r}")
@@ -59,8 +59,8 @@ class _Return:
 
 
 class PinnedPool:
-    def __init__(self, reaper: Reaper) -> None:
-        self.limit = _limit()
+    def __init__(self, limit: int, reaper: Reaper) -> None:
+        self.limit = limit
         self.total = 0
         """The bytes in the pool's blocks, lent or idle."""
         self._reaper = reaper

@@ -11,9 +11,9 @@ from tensorway.adapters.openvino.loans import Loans
 from tensorway.core import _native, shapes
 from tensorway.core._native import Exporter, Importer, Trait, View
 from tensorway.core.backend import BaseBackend
+from tensorway.core.borrowing import Scattered
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import UnsupportedError
-from tensorway.core.handoff import Scattered
 from tensorway.core.reasons import Reason
 
 Array = np.ndarray[Any, Any]

@@ -17,7 +17,7 @@ import torch
 from tensorway.adapters.torch.backend import BACKEND
 from tensorway.adapters.torch.exporting import export
 from tensorway.adapters.torch.recording import record_modules
-from tensorway.core import copies, dtypes, handoff, streams
+from tensorway.core import borrowing, copies, dtypes, handoff, streams
 from tensorway.core._native import View
 from tensorway.core.containers import is_text, map_tensors, tensors_in
 from tensorway.core.device import CPU, Device
@@ -105,7 +105,7 @@ class ModuleRunner(Runner):
                 return leaf
             if wanted is None:
                 return handoff.hand_off(leaf, BACKEND, **changes)
-            source = handoff.describe(leaf)
+            source = borrowing.describe(leaf)
             dtype = wanted if source.view.dtype in dtypes.FLOATS else None
             return handoff.hand_off(source, BACKEND, dtype=dtype, **changes)
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorway.core import containers, dtypes, handoff, pickling, registry
+from tensorway.core import borrowing, containers, dtypes, handoff, pickling, registry
 from tensorway.core.device import CPU
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import ArgumentError, TensorwayError, UnsupportedError, located
@@ -101,7 +101,7 @@ def as_array(name: str, value: object) -> Array:
     if is_other or not containers.is_tensor(value):
         return np.asarray(value)
     try:
-        source, numpy = handoff.borrow(value), registry.backend("numpy")
+        source, numpy = borrowing.borrow(value), registry.backend("numpy")
         if source.view._meaning and source.view._meaning.quant:  # its integers alone are not its values
             return handoff.hand_off(source, numpy, dtype=dtypes.float32, device=CPU)  # type: ignore[no-any-return]
         if not source.view.device.on_host:

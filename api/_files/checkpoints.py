@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorway._files.contents import Contents, Entry
 from tensorway._names import flatten
-from tensorway.core import _native, containers, handoff, registry
+from tensorway.core import _native, borrowing, containers, handoff, registry
 from tensorway.core._native import View
 from tensorway.core.errors import TensorwayError, located
 from tensorway.core.reasons import Reason
@@ -34,7 +34,7 @@ def write(framework: str, path: Path, contents: Contents) -> None:
     tied: dict[object, tuple[object, Any]] = {}
     dtype_at: dict[int, object] = {}
     for name, entry in contents.entries.items():
-        view = handoff.borrow(entry.read()).view if entry.at_hand and entry.nbytes else None
+        view = borrowing.borrow(entry.read()).view if entry.at_hand and entry.nbytes else None
         key = name if view is None else _identity(view)
         if key not in tied:
             dense = entry.dense()

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorway._files.identify import mistaken_identity
-from tensorway.core import _native, dtypes, handoff, shapes
+from tensorway.core import _native, borrowing, dtypes, handoff, shapes
 from tensorway.core._native import Trait, View
 from tensorway.core.device import CPU
 from tensorway.core.dtypes import DType
@@ -93,7 +93,7 @@ class Entry:
         """The whole tensor, on the host and in row-major order."""
         return self._dense(_storage(self.read()))
 
-    def _dense(self, source: handoff.Borrowed) -> Tensor:
+    def _dense(self, source: borrowing.Borrowed) -> Tensor:
         on_host = source.view.device.on_host
         tensor = handoff.hand_off(
             source,
@@ -117,18 +117,18 @@ class Entry:
             return
         flat = _native.to_ndarray(_native.review(view, [view.size], view.dtype))
         for start in range(0, flat.size, _PIECE):
-            piece = handoff.borrow(flat[start : start + _PIECE])
+            piece = borrowing.borrow(flat[start : start + _PIECE])
             yield bytes_of(handoff.hand_off(piece, TENSORS, dtype=self.dtype))
             self.done(piece.view)
 
 
-def _storage(value: object) -> handoff.Borrowed:
+def _storage(value: object) -> borrowing.Borrowed:
     """The value as a hand-off shows it: a packed or YUV tensor's storage, and a quantized one's integers."""
-    source = handoff.borrow(value)
+    source = borrowing.borrow(value)
     view = source.view
     if view._meaning is None:
         return source
-    return handoff.Borrowed(None, None, _native.review(view, view.shape, view.dtype, view.stride))
+    return borrowing.Borrowed(None, None, _native.review(view, view.shape, view.dtype, view.stride))
 
 
 def _is_flat(view: View) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from tensorway._files import formats
 from tensorway._files.contents import Entry
 from tensorway._names import some
-from tensorway.core import dtypes, handoff, registry, shapes
+from tensorway.core import borrowing, dtypes, handoff, registry, shapes
 from tensorway.core._native import View
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import ArgumentError
@@ -40,7 +40,7 @@ def _overflows(view: View, dtype: DType) -> bool:
     if not view.size or _largest(view.dtype) < 1.01 * _largest(dtype):
         return False
     wide = dtypes.float64 if view.dtype is dtypes.float64 else dtypes.float32
-    values = handoff.hand_off(handoff.Borrowed(None, None, view), registry.backend("numpy"), dtype=wide)
+    values = handoff.hand_off(borrowing.Borrowed(None, None, view), registry.backend("numpy"), dtype=wide)
     limit = _largest(dtype)
     if -limit <= values.min() and values.max() <= limit:
         return False

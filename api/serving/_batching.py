@@ -10,7 +10,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorway.core import _native, containers, copies, dtypes, handoff, memory, registry, sources, writes
+from tensorway.core import (
+    _native,
+    borrowing,
+    containers,
+    copies,
+    dtypes,
+    handoff,
+    memory,
+    registry,
+    sources,
+    writes,
+)
 from tensorway.core.backend import BaseBackend
 from tensorway.core.dtypes import DType, DTypeLike
 from tensorway.core.errors import ArgumentError, InputError, TensorwayError, located, type_name
@@ -185,7 +196,9 @@ def _measure(columns: dict[Any, list[_Array]], ragged: list[Any], axes: Shape) -
 def _filler(value: object, dtype: DType) -> _Array:
     if type(value) is int and value == 0:
         return np.zeros((), dtype.numpy)
-    number = handoff.as_numbers(handoff.borrow(value).view) if isinstance(value, Number | np.bool) else None
+    number = (
+        borrowing.as_numbers(borrowing.borrow(value).view) if isinstance(value, Number | np.bool) else None
+    )
     if number is None or number.ndim or not sources.fits(number, dtype):
         raise ArgumentError(f"pad_value is a number that fits {dtype}, not {value!r}")
     return number.astype(dtype.numpy)

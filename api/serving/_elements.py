@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorway.core import _native, copies, dtypes, handoff, registry, shapes, sources
+from tensorway.core import _native, borrowing, copies, dtypes, handoff, registry, shapes, sources
 from tensorway.core._native import Trait, View
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import UnsupportedError, type_name
@@ -169,7 +169,7 @@ def to_binary(value: Tensor | Array) -> memoryview:
 
 def to_json(value: Tensor | Array) -> list[Any]:
     if isinstance(value, Tensor):
-        return handoff.as_numbers(View(value)).ravel().tolist()  # type: ignore[no-any-return]
+        return borrowing.as_numbers(View(value)).ravel().tolist()  # type: ignore[no-any-return]
     try:
         return [item.decode() for item in value.ravel()]
     except UnicodeDecodeError as error:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, Self
 
-from tensorway.core import _native, containers, handoff, memory, pickling, writes
+from tensorway.core import _native, borrowing, containers, memory, pickling, writes
 from tensorway.core._native import View
 from tensorway.core.dtypes import DTypeLike
 from tensorway.core.errors import ArgumentError, ClosedError
@@ -105,7 +105,7 @@ class SharedPool:
         return put(x)
 
     def _put(self, x: object, deadline: float) -> Tensor:
-        source = handoff.borrow(x).view
+        source = borrowing.borrow(x).view
         view = self._allocate(info_of(source).ascontiguous(), deadline)
         writes.copy_to(source, view, writes.called("SharedPool.put"))
         return TENSORS.adopt(view)

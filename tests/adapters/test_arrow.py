@@ -12,22 +12,11 @@ import pytest
 import tensorway as tw
 from tensorway.testing import CHECKS, check_backend
 
+from support.agreement import converted
 from support.arrow_values import DTYPES, address, make, read
 from support.frameworks import assert_same, sample
 
 LINE = np.arange(120, dtype=np.int32)
-
-
-def converted(value, target, *kinds):
-    """The result, once explain, copy=False and the trace agree that it copies for just these reasons."""
-    assert [reason.kind for reason in tw.explain(value, target).reasons] == list(kinds)
-    if kinds:
-        with pytest.raises(tw.CopyRequiredError):
-            tw.convert(value, target, copy=False)
-    with tw.trace_copies() as trace:
-        result = tw.convert(value, target)
-    assert len(trace) == bool(kinds)
-    return result
 
 
 def lists(values, size):

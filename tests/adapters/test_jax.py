@@ -13,6 +13,7 @@ import tensorway as tw
 from tensorway.testing import CHECKS, check_backend
 
 from support import run_python
+from support.agreement import converted
 from support.frameworks import assert_same, sample
 from support.jax_values import DTYPES, SUB_BYTE, WIDE, address, make, read, x64
 
@@ -25,18 +26,6 @@ def placed(array, offset=0):
     raw = np.empty(array.nbytes + 128, np.uint8)
     result = np.ndarray(array.shape, array.dtype, raw, -raw.ctypes.data % 64 + offset)
     result[...] = array
-    return result
-
-
-def converted(value, target, *kinds):
-    """The result, once explain, copy=False and the trace agree that it copies for just these reasons."""
-    assert [reason.kind for reason in tw.explain(value, target).reasons] == list(kinds)
-    if kinds:
-        with pytest.raises(tw.CopyRequiredError):
-            tw.convert(value, target, copy=False)
-    with tw.trace_copies() as trace:
-        result = tw.convert(value, target)
-    assert len(trace) == bool(kinds)
     return result
 
 

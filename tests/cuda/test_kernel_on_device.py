@@ -8,7 +8,7 @@ import pytest
 import tensorway as tw
 from tensorway.adapters.cuda import compiler, kernel
 from tensorway.core import _native
-from tensorway.core.handoff import Borrowed
+from tensorway.core.borrowing import Borrowed
 
 from support import gpu
 from support.frameworks import COMPLEX, DTYPES, SUB_BYTE, assert_same, np_dtype, sample

@@ -1,4 +1,4 @@
-"""What the tests share. Nothing here calls tensorway, so it can serve as the oracle."""
+"""What the tests share. What gives an expected value never calls tensorway."""
 
 import subprocess
 import sys
