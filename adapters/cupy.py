@@ -15,7 +15,7 @@ from tensorway.core.device import Device
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import OutOfMemoryError, UnsupportedError, gist
 from tensorway.core.shapes import ENCODINGS, Shape
-from tensorway.core.streams import LEGACY, Stream
+from tensorway.core.streams import LEGACY, PER_THREAD, Stream
 
 _CUDA, _ = device.to_dlpack(Device("cuda"))
 _DTYPES = dtypes.NUMPY_OWN | ({dtypes.bfloat16} if int(cupy.__version__.partition(".")[0]) >= 14 else set())
@@ -50,6 +50,14 @@ def _to_array(view: View) -> Any:
     return cupy.ndarray(view.shape, view.dtype.numpy, MemoryPointer(memory, view.address - low), view.stride)
 
 
+def _keeps(value: object, handle: int) -> bool:
+    """CuPy reuses memory on the stream that allocated it, and 14.2 does not tell which that was.
+
+    The default stream is trusted to be that one. Holding its memory would cost every plain program.
+    """
+    return handle in (LEGACY, PER_THREAD)
+
+
 class CupyBackend(BaseBackend[Any]):
     name = "cupy"
     dtypes = _DTYPES
@@ -58,7 +66,7 @@ class CupyBackend(BaseBackend[Any]):
     exporter: Exporter = Exporter(
         _to_array, _DTYPES, refuses, stream=lambda index: cupy.cuda.get_current_stream(index).ptr
     )
-    importers = {} if cupy.cuda.runtime.is_hip else {cupy.ndarray: Importer(_to_view, exporter)}
+    importers = {} if cupy.cuda.runtime.is_hip else {cupy.ndarray: Importer(_to_view, exporter, keeps=_keeps)}
 
     def owns(self, value: object) -> bool:
         return isinstance(value, cupy.ndarray) and not cupy.cuda.runtime.is_hip
@@ -72,7 +80,8 @@ class CupyBackend(BaseBackend[Any]):
             raise UnsupportedError(
                 f"a CuPy array of dtype {value.dtype} is not a tensor. Cast it in CuPy first."
             )
-        return streams.track(view, self._current(view.device), reused_there=True)
+        stream = self._current(view.device)
+        return streams.track(view, stream, reused_there=_keeps(value, stream.handle))
 
     def adopt(self, view: View) -> Any:
         return _to_array(view)
@@ -91,7 +100,9 @@ class CupyBackend(BaseBackend[Any]):
 
     def _current(self, where: Device) -> Stream:
         stream = cupy.cuda.get_current_stream(where.index)
-        return Stream(where, stream.ptr or LEGACY, stream)
+        return Stream(
+            where, stream.ptr or LEGACY, None if isinstance(stream, cupy.cuda.ExternalStream) else stream
+        )
 
     def allocate(self, shape: Shape, dtype: DType, device: Device) -> Any:
         try:

@@ -16,7 +16,7 @@ from tensorway.core.borrowing import Scattered
 from tensorway.core.device import CPU, Device
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import DeviceError, ExchangeError, UnsupportedError, gist, type_name
-from tensorway.core.reasons import Reason
+from tensorway.core.reasons import Reason, reasons_for
 from tensorway.core.shapes import ENCODINGS, Shape
 from tensorway.core.streams import LEGACY, Stream
 
@@ -56,7 +56,7 @@ def _gpus() -> dict[Device, Any]:
 
 
 def _capsule(view: View) -> Any:
-    """A legacy capsule, which drops read-only: JAX 0.10 donates no memory that it does not own."""
+    """A legacy capsule, which drops read-only: on the CPU, JAX 0.10 donates only its own memory."""
     if not view.size:  # JAX 0.7 logs a warning if even no elements are unaligned
         return _native.to_capsule(_native.allocate(view.shape, view.dtype))
     # JAX 0.10 reads a transposed layout into the stride of an axis of length 1.
@@ -117,6 +117,10 @@ class JaxBackend(BaseBackend[jax.Array]):
     def owns(self, value: object) -> bool:
         return isinstance(value, (jax.Array, jax.core.Tracer, getattr(jax, "Ref", ()))) or _is_sparse(value)
 
+    def is_tensor(self, value: Any) -> bool:
+        dtype = getattr(value, "dtype", None)
+        return dtype is None or not jax.numpy.issubdtype(dtype, jax.dtypes.prng_key)
+
     def require(self, dtype: DType, shape: Shape) -> None:
         super().require(dtype, shape)
         if _is_narrowed(dtype):
@@ -126,7 +130,8 @@ class JaxBackend(BaseBackend[jax.Array]):
             )
 
     def obstacles(self, tensor: View) -> Sequence[Reason]:
-        found = super().obstacles(tensor)
+        # On a GPU, XLA does not ask who owns the memory that it is told to donate.
+        found = reasons_for(View(tensor), self.refuses | (0 if tensor.device.on_host else Trait.READ_ONLY))
         # JAX 0.10 copies such memory without a word.
         if tensor.size and tensor.dtype.bits >= 8 and tensor.address % _ALIGNMENT:
             return [*found, _UNALIGNED]
@@ -154,6 +159,10 @@ class JaxBackend(BaseBackend[jax.Array]):
     def devices(self) -> Sequence[Device]:
         return (CPU, *_gpus())
 
+    def require_on(self, device: Device, dtype: DType) -> None:
+        if dtype.bits < 8:
+            raise UnsupportedError(f"JAX takes {dtype} from the host only. Pass device='cpu'.")
+
     def lacks(self, device: Device) -> str | None:
         return "JAX has found no CUDA plugin or no GPU" if device.kind == "cuda" and not _gpus() else None
 
@@ -162,8 +171,6 @@ class JaxBackend(BaseBackend[jax.Array]):
 
     def adopt(self, view: View) -> jax.Array:
         array: jax.Array
-        if not view.device.on_host and view.dtype.bits < 8:
-            raise UnsupportedError(f"JAX takes {view.dtype} from the host only. Pass device='cpu'.")
         place = _cpu() if view.device.on_host else _gpus()[view.device]
         if view.dtype.bits < 8 or not (view.size or view.device.on_host):
             values = _native.to_ndarray(view) if view.size else np.empty(view.shape, view.dtype.numpy)

@@ -81,7 +81,7 @@ from tensorway.core.runtime import ValueInfo
 from tensorway.core.tensor import Tensor, TensorData, empty, zeros
 from tensorway.core.threads import get_num_threads, set_num_threads
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArgumentError",

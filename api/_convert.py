@@ -17,7 +17,6 @@ from tensorway.core import (
     pickling,
     registry,
     sources,
-    streams,
 )
 from tensorway.core.backend import Backend, BaseBackend
 from tensorway.core.borrowing import Borrowed
@@ -86,8 +85,8 @@ def from_dlpack(x: object, *, copy: bool | None = None, stream: object = None) -
     # A backend knows what its framework's capsules leave out.
     if registry.backend_of(x):
         source = borrowing.describe(x)
-        if stream is not None:
-            streams.move_to(source.view, sources.checked_stream(source.view.device, stream))
+        if stream is not None:  # the host has none, so a scattered value is refused here
+            source = Borrowed(None, None, sources.on_stream(source.view, stream))
     else:
         source = Borrowed(x, None, sources.from_dlpack(x, stream))
     return handoff.hand_off(source, TENSORS, copy=copy)

@@ -248,11 +248,8 @@ def _in_framework(target: BaseBackend[Any], is_implied: bool, leaf: object) -> o
         return shared
     source = borrowing.describe(leaf)
     here = source.view.device
-    if is_implied and target.falls_back:
-        try:
-            target.require(source.view.dtype, source.view.shape)
-        except UnsupportedError:
-            target = registry.backend("numpy")
+    if is_implied:
+        target = handoff.implied(target, source.view.dtype, source.view.shape)
     return handoff.hand_off(source, target, device=None if here.on_host or target.reaches(here) else CPU)
 
 

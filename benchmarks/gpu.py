@@ -1,6 +1,7 @@
 """Hand-offs, transfers and normalize on a GPU, beside PyTorch and CuPy. Without one it measures nothing."""
 
 import sys
+from functools import partial
 
 import torch
 from timing import nanoseconds, print_machine, table
@@ -98,11 +99,10 @@ def main():
 
     print_machine()
     print(f"{torch.cuda.get_device_name()}, CuPy {cupy.__version__}, {tw.get_num_threads()} threads")
-    rows = []
-    hand_offs(rows, cupy)
-    transfers(rows)
-    normalize(rows)
-    table(["work", "tensorway, µs", "peer, µs", "ratio", "target", "peer"], rows)
+    for measure in (partial(hand_offs, cupy=cupy), transfers, normalize):
+        rows = []
+        measure(rows)
+        table(["work", "tensorway, µs", "peer, µs", "ratio", "target", "peer"], rows)
 
 
 if __name__ == "__main__":

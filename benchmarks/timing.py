@@ -4,7 +4,7 @@ import os
 import platform
 import time
 import timeit
-from importlib.metadata import version
+from importlib import import_module
 from pathlib import Path
 from statistics import median
 
@@ -41,5 +41,7 @@ def print_machine():
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     cpu = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
-    packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "torch", "onnxruntime"))
+    packages = ", ".join(
+        f"{name} {import_module(name).__version__}" for name in ("numpy", "torch", "onnxruntime")
+    )
     print(f"{cpu}, {os.cpu_count()} cores; Python {platform.python_version()}, {packages}")

@@ -122,6 +122,7 @@ class Importer:
         backing: str | None = None,
         bounds: tuple[Callable[[Any], int], Callable[[Any], int]] | None = None,
         pin: tuple[Callable[[Any], bool], Callable[[Any], object], Callable[[Any], None]] | None = None,
+        keeps: Callable[[Any, int], bool] | None = None,
     ) -> None: ...
 
 class Operation(Enum):

@@ -60,7 +60,7 @@ class BaseBackend(ABC, Generic[Native]):
     immutable = False
     """Whether its values never change, so that each is fit for its own framework however it lies."""
     falls_back = False
-    """Whether a model's output that it cannot hold comes in NumPy, unless `returns` named this framework."""
+    """Whether a result that it cannot hold comes in NumPy, unless `returns` named this framework."""
     exporter: Exporter | None = None
     """The fast path to this framework, for some or all of its dtypes."""
     importers: Mapping[type, Importer] = {}
@@ -102,6 +102,9 @@ class BaseBackend(ABC, Generic[Native]):
         if dtype not in self.dtypes:
             known = ", ".join(each.name for each in dtypes.ALL if each in self.dtypes)
             raise UnsupportedError(f"{self.name} has no {dtype} tensors. Cast to one of: {known}.")
+
+    def require_on(self, device: Device, dtype: DType) -> None:
+        """Raises if it has the dtype on the host alone."""
 
     def devices(self) -> Sequence[Device]:
         return (CPU,)

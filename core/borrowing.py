@@ -29,6 +29,8 @@ class Scattered:
     dtype: DType
     gather: Callable[[np.ndarray[Any, Any]], object]
     """Writes the elements into a dense array of that shape and dtype."""
+    done: View | None = None
+    """The copy, if it had to be made to learn the shape."""
 
 
 @dataclass(slots=True)
@@ -42,7 +44,7 @@ class Borrowed:
     """If set, the view is new memory that holds nothing until `gather` has run."""
 
     def gather(self) -> None:
-        if self.scattered:
+        if self.scattered and self.scattered.done is None:
             self.scattered.gather(_native.to_ndarray(self.view))
 
 
@@ -58,6 +60,8 @@ def describe(value: object, wanted: DType | None = None, cuts: bool = True) -> B
     found = backend.borrow(value)
     if not isinstance(found, Scattered):
         return Borrowed(value, backend, found)
+    if found.done is not None:
+        return Borrowed(value, backend, found.done, found)
     encoding = Trait.UNPACKED if found.dtype.bits < 8 else 0
     return Borrowed(value, backend, _native.allocate(found.shape, found.dtype, None, encoding), found)
 

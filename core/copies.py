@@ -76,6 +76,17 @@ def trace_copies() -> Iterator[list[Copy]]:
         yield scope.copies
 
 
+@contextmanager
+def apart() -> Iterator[list[Copy]]:
+    """Collects copies that no block of the caller's sees, for code that then accounts for them itself."""
+    outer, scope = _SCOPES.get(), _Scope(forbids=False)
+    _set((scope,))
+    try:
+        yield scope.copies
+    finally:
+        _set(outer)
+
+
 def check(target: str, reasons: Sequence[Reason], nbytes: int, copy: bool | None = None) -> None:
     """Raises if copy=False or no_copies() forbids this copy."""
     size = size_in_words(nbytes)

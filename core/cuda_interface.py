@@ -20,6 +20,10 @@ NAME = "__cuda_array_interface__"
 _UNSAFE = Trait.NEGATIVE_STRIDE | Trait.FRACTIONAL_STRIDE | Trait.UNALIGNED
 
 
+class _NotOffered(ExchangeError, AttributeError):
+    """Consumers probe for the interface with hasattr."""
+
+
 def export(view: View) -> dict[str, Any]:
     if view.device.kind not in ("cuda", "cuda_managed"):
         raise AttributeError(f"a tensor on {view.device} has no {NAME}")
@@ -27,7 +31,7 @@ def export(view: View) -> dict[str, Any]:
     if view.dtype not in dtypes.NUMPY_OWN:
         problems.append(f"it has no type string for {view.dtype}")
     if problems:
-        raise ExchangeError(f"cannot give a {NAME}: {'; '.join(problems)}. Use tensorway.convert.")
+        raise _NotOffered(f"cannot give a {NAME}: {'; '.join(problems)}. Use tensorway.convert.")
     stream = streams.ready(view)
     streams.lend_unordered(view)
     return {

@@ -24,8 +24,11 @@ class Driver(Protocol):
     def device_of(self, address: int) -> Device:
         """Where a pointer leads. It raises for one that the driver does not know."""
 
-    def order(self, before: Stream, after: Stream) -> None:
-        """Makes `after` wait for the work that is queued on `before`. The host does not wait."""
+    def order(self, before: Stream | Device, after: Stream) -> None:
+        """Makes `after` wait for the work now queued on a stream, or on a device. The host does not wait."""
+
+    def reclaim(self) -> None:
+        """Waits a while for what `hold` keeps, when memory has run out."""
 
     def wait(self, stream: Stream) -> None:
         """Makes the host wait for the work that is queued on that one stream."""

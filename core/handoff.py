@@ -14,6 +14,7 @@ from tensorway.core import (
     drivers,
     placement,
     programs,
+    registry,
     shapes,
     sources,
     transfers,
@@ -24,7 +25,7 @@ from tensorway.core.borrowing import Borrowed, describe
 from tensorway.core.copies import Request
 from tensorway.core.device import CPU, Device
 from tensorway.core.dtypes import DType
-from tensorway.core.errors import ArgumentError, DeviceError
+from tensorway.core.errors import ArgumentError, DeviceError, UnsupportedError
 from tensorway.core.meaning import Meaning
 from tensorway.core.placement import Move
 from tensorway.core.programs import Loops
@@ -87,7 +88,13 @@ class Plan(Generic[Native]):
             if move and _pins(view, move):
                 where, move = move.device, None
             value, view, loops = self._rewritten(view, where, move)
-            if request and where == CPU and self._repeats() and self.target.exporter is not None:
+            if (
+                request
+                and where == CPU
+                and value is None
+                and self._repeats()
+                and self.target.exporter is not None
+            ):
                 yields_to = copies.TRACES | (0 if any(r.asked for r in self.reasons) else copies.FORBIDS)
                 exporter = self.target.exporter
                 _native.remember(
@@ -126,6 +133,16 @@ def _pins(view: View, move: Move) -> bool:
     return view.device.on_host and move.device.on_host and type(move) is Move
 
 
+def implied(target: BaseBackend[Any], dtype: DType, shape: Shape) -> BaseBackend[Any]:
+    """The framework for a result, where the caller named none and its inputs suggest the target."""
+    if target.falls_back:
+        try:
+            target.require(dtype, shape)
+        except UnsupportedError:
+            return registry.backend("numpy")
+    return target
+
+
 def encoding_for(dtype: DType, holder: BaseBackend[Any]) -> int:
     return Trait.UNPACKED if dtype.bits < 8 and holder.refuses & Trait.PACKED else 0
 
@@ -156,6 +173,8 @@ def plan(
             decision.shape = meaning.form.storage_shape
     target.require(decision.dtype, decision.shape)
     decision.move = move = placement.plan_move(view.device, device, source.backend, target)
+    if not (place := move.device if move else view.device).on_host:
+        target.require_on(place, decision.dtype)
     decision.writes = not will_not_write
 
     at_home = source.backend is target and view is source.view

@@ -132,7 +132,7 @@ def _normalize(x: object, recipe: _Recipe, out: object) -> Any:
     else:
         result, destination = out, _checked_out(out, recipe, shape)
     program = writes.write(source, destination, planner, writes.called("normalize"))
-    if program and (out is not None or target.exporter):
+    if program and (out is not None or (target.exporter and result is None)):
         exporter = target.exporter if out is None else None
         _native.remember(
             (recipe, None, None, None), x, out, program, source, destination, exporter, copies.TRACES

@@ -85,7 +85,8 @@ class FrameworkMove(Move):
                 )
             value = self.carrier.receive(view, writes=False)
         moved = self.carrier.borrow(self.carrier.transfer(value, self.device))
-        assert isinstance(moved, View)
+        if not isinstance(moved, View):
+            raise DeviceError(f"{self.carrier.name} cannot share what it moved: {moved.reason}")
         _native.describe(moved, view._meaning)
         return None, moved
 

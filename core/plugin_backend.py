@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tensorway.core import dtypes, plugins, streams
+from tensorway.core import copies, dtypes, plugins, streams
 from tensorway.core._native import View
 from tensorway.core.backend import BaseBackend
+from tensorway.core.borrowing import Scattered
 from tensorway.core.device import CPU, Device
 from tensorway.core.errors import PluginError, TensorwayError, UnsupportedError, gist, type_name
 from tensorway.core.reasons import KINDS, Reason
@@ -29,9 +30,9 @@ class PluginBackend(BaseBackend[Any]):
             raise PluginError(f"{label} is not a backend: it has no {', '.join(missing)}")
         self.name = plugin.name
         whole_bytes = (each for each in dtypes.ALL if each.bits >= 8)
-        self.dtypes = frozenset(map(dtypes.dtype, getattr(plugin, "dtypes", whole_bytes)))
+        self.dtypes = frozenset(map(dtypes.dtype, self._listed("dtypes", whole_bytes)))
         # One that says nothing gets only what any framework can take.
-        kinds = getattr(plugin, "refuses", () if self._has("obstacles") else _REFUSABLE)
+        kinds = self._listed("refuses", () if self._has("obstacles") else _REFUSABLE)
         if unknown := set(kinds) - set(_REFUSABLE):
             raise PluginError(f"{label} refuses {sorted(unknown)}. The kinds are: {', '.join(_REFUSABLE)}.")
         self.refuses = ENCODINGS | sum(KINDS[kind] for kind in set(kinds))
@@ -39,6 +40,12 @@ class PluginBackend(BaseBackend[Any]):
             if self._call("owns", stranger):
                 raise PluginError(f"{label} claims to own a {type_name(stranger)}")
         self.devices()
+
+    def _listed(self, member: str, default: Iterable[Any]) -> list[Any]:
+        given = getattr(self.plugin, member, default)
+        if isinstance(given, str) or not isinstance(given, Iterable):
+            raise PluginError(f"{self.label} has {member}={given!r}, where a list or a tuple belongs")
+        return list(given)
 
     def _has(self, method: str) -> bool:
         return callable(getattr(self.plugin, method, None))
@@ -61,11 +68,16 @@ class PluginBackend(BaseBackend[Any]):
                 raise
             return False  # a stranger's value must not suffer for it
 
-    def borrow(self, value: Any) -> View:
-        tensor = self._call("to_tensor", value)
+    def borrow(self, value: Any) -> View | Scattered:
+        with copies.apart() as made:
+            tensor = self._call("to_tensor", value)
         if not isinstance(tensor, Tensor):
             raise PluginError(f"{self.label} gave a {type_name(tensor)} from to_tensor, not a Tensor")
-        return View(tensor)
+        view = View(tensor)
+        if not made:
+            return view
+        reason = Reason(f"the {self.name} plugin copies it ({made[0].reason})", "producer_copy")
+        return Scattered(reason, view.shape, view.dtype, lambda _: None, view)
 
     def obstacles(self, tensor: View) -> Sequence[Reason]:
         view = View(tensor)

@@ -97,11 +97,8 @@ def _load(name: str) -> PluginBackend:
     entry = check_name(name)
     token = _LOADING.set((*_LOADING.get(), name))
     try:
-        plugin = wrap(entry.point.load(), entry.label, entry.packages)
-    except PluginError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise PluginError(f"cannot load {entry.label}: {type(error).__name__}: {gist(error)}") from error
+        with _loading(entry.label):
+            plugin = wrap(entry.point.load(), entry.label, entry.packages)
     finally:
         _LOADING.reset(token)
     if plugin.name != name:
@@ -109,11 +106,22 @@ def _load(name: str) -> PluginBackend:
     return plugin
 
 
+@contextmanager
+def _loading(label: str) -> Iterator[None]:
+    try:
+        yield
+    except PluginError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise PluginError(f"cannot load {label}: {type(error).__name__}: {gist(error)}") from error
+
+
 def wrap(given: Any, label: str, packages: set[str]) -> PluginBackend:
     """`given` is a backend, or its class."""
     from tensorway.core.plugin_backend import PluginBackend  # it builds on the registry, which builds on this
 
-    return PluginBackend(given() if isinstance(given, type) else given, label, packages)
+    with _loading(label):
+        return PluginBackend(given() if isinstance(given, type) else given, label, packages)
 
 
 def _add(plugin: PluginBackend) -> None:

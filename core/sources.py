@@ -10,7 +10,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tensorway.core import _native, cuda_interface, device, dtypes, registry, streams
+from tensorway.core import _native, copies, cuda_interface, device, dtypes, registry, streams
 from tensorway.core._native import View
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import ArgumentError, ExchangeError, TensorwayError, UnsupportedError, type_name
@@ -129,7 +129,7 @@ def on_stream(view: View, stream: object) -> View:
     """Memory with no producer to ask. Its data becomes ready on `stream`, or else on the default one."""
     if stream is None:
         return streams.track_foreign(view, streams.given(view.device, None))
-    return streams.track(view, checked_stream(view.device, stream))
+    return streams.on(view, checked_stream(view.device, stream))
 
 
 def checked_stream(where: device.Device, stream: object) -> streams.Stream:
@@ -146,6 +146,9 @@ def from_python(value: Any, wanted: DType | None = None, cuts: bool = True) -> n
     kinds = _leaf_types(value)
     if any(is_masked(kind) for kind in kinds):
         raise UnsupportedError("the list holds masked arrays, whose masks would be lost. Fill them first.")
+    if not all(issubclass(kind, int | float | complex | np.generic | np.ndarray) for kind in kinds):
+        with copies.apart():  # the list is copied in any case
+            value = _with_arrays(value)
     try:
         array = np.array(value)
     except ValueError as error:
@@ -173,6 +176,14 @@ def from_python(value: Any, wanted: DType | None = None, cuts: bool = True) -> n
         if all(integers):
             raise UnsupportedError("the integers fit neither int64 nor uint64")
     return array
+
+
+def _with_arrays(item: Any) -> Any:
+    """NumPy would read another framework's tensor by its own lights, and lose Arrow's nulls."""
+    if isinstance(item, list | tuple):
+        return [_with_arrays(each) for each in item]
+    backend = None if isinstance(item, np.ndarray | np.generic) else registry.backend_of(item)
+    return item if backend is None else backend.to_tensor(item).numpy()
 
 
 def fits(numbers: np.ndarray[Any, Any], dtype: DType) -> bool:

@@ -63,7 +63,7 @@ def of_consumer(device: Device, handle: Any) -> Stream:
 class Lease:
     """Owns a device's memory for its views, and lets go once the streams that used it are done."""
 
-    __slots__ = ("home", "memory", "producer", "ready", "strays", "streams", "used", "wanders")
+    __slots__ = ("home", "memory", "producer", "ready", "stranger", "strays", "streams", "used", "wanders")
 
     def __init__(
         self, memory: Storage, ready: Stream, home: Stream | None, producer: Callable[[Any], object] | None
@@ -77,16 +77,21 @@ class Lease:
         self.streams = {ready: True}
         """Those that may use the memory, and whether each may write to it."""
         self.used = False
+        self.stranger = False
+        """Whether its owner may write to it on a stream that we do not know."""
         self.strays = False
-        """Whether it may be in use on a stream that we cannot name."""
+        """Whether it was lent to a consumer whose stream we cannot name later."""
         self.wanders = False
         """Whether a framework holds memory of ours, and so cannot keep it for its other streams."""
 
     def join(self, stream: Stream, writes: bool) -> None:
         stream = stream.for_any_thread
-        if stream not in self.streams and not stream.lasts:
-            self.strays = True
-            return
+        known = next((each for each in list(self.streams) if each == stream), None)
+        if not stream.lasts:
+            if known is None:
+                self.strays = True
+                return
+            stream = known  # which may have a keeper
         self.streams[stream] = self.streams.pop(stream, False) or writes
         if len(self.streams) > _MAX_STREAMS:  # as when each request makes a stream of its own
             oldest = next(each for each in list(self.streams) if each != self.ready)
@@ -102,9 +107,10 @@ class Lease:
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not self.used or is_finalizing():
             return
-        others = None if self.strays or self.wanders else self.before(self.home, True)
-        if others != [] and (driver := drivers.find(self.ready.device)):
-            driver.hold(self.memory, self.ready.device, others)
+        others = self.before(self.home, True)
+        on_any = self.strays or self.wanders or not all(each.lasts for each in others)
+        if (on_any or others) and (driver := drivers.find(self.ready.device)):
+            driver.hold(self.memory, self.ready.device, None if on_any else others)
 
 
 def _lease(view: View) -> Lease | None:
@@ -117,11 +123,13 @@ def track(
 ) -> View:
     """The view, knowing that its data becomes ready on the stream where its owner works.
 
-    reused_there: the owner reuses freed memory in that stream's order, as PyTorch and CuPy do.
+    reused_there: the owner will not reuse the memory before that stream's work on it is done.
     """
     if view.device.on_host:
         return view
     if lease := _lease(view):
+        if not stream.lasts and stream not in lease.streams and (driver := drivers.find(view.device)):
+            driver.order(stream, lease.ready)  # now, while the handle is good
         lease.join(stream, not view.readonly)
         return view
     stream = stream.for_any_thread
@@ -133,7 +141,7 @@ def track_foreign(view: View, stream: Stream, producer: Callable[[Any], object] 
     known = _lease(view)
     view = track(view, stream, producer=producer or _already_there)
     if not known and not view.readonly and (lease := _lease(view)):
-        lease.strays = True
+        lease.stranger = True
     return view
 
 
@@ -191,12 +199,19 @@ def ready(view: View) -> Stream | None:
     return lease.ready
 
 
-def move_to(view: View, stream: Stream) -> None:
-    """Makes that the view's own stream."""
+def on(view: View, stream: Stream) -> View:
+    """The view with that as its own stream. To any other view of the memory, it is one more consumer."""
+    lease = _lease(view)
+    if lease is None:
+        return track(view, stream)
+    lend(view, stream, writes=True)
+    return _native.reown(view, Lease(view.buffer, stream.for_any_thread, None, lease.producer))
+
+
+def note_allocation(view: View) -> None:
+    """Its owner has just allocated it on the view's stream, and so reuses it in that stream's order."""
     if lease := _lease(view):
-        _order(lease, stream, False)
-        lease.ready = stream.for_any_thread
-        lease.streams[lease.ready] = True
+        lease.home = lease.ready
 
 
 def beside(view: View) -> Stream:
@@ -213,6 +228,8 @@ def working(source: View | None, destination: View) -> Iterator[Stream]:
     stream = leases[0][0].ready
     for lease, writes in leases:
         _order(lease, stream, writes)
+        if writes and lease.strays and (driver := drivers.find(stream.device)):
+            driver.order(lease.ready.device, stream)
     try:
         yield stream
     finally:
@@ -222,10 +239,11 @@ def working(source: View | None, destination: View) -> Iterator[Stream]:
 
 def _follow(lease: Lease, stream: Stream, wrote: bool) -> None:
     later = lease.before(stream, wrote)
-    if (later or lease.strays) and (driver := drivers.find(stream.device)):
+    unknown = lease.stranger or lease.strays
+    if (later or unknown) and (driver := drivers.find(stream.device)):
         for each in later:
             driver.order(stream, each)
-        if lease.strays:
+        if unknown:
             driver.wait(stream)
 
 

@@ -8,6 +8,7 @@ from tensorway.core import _native, drivers, dtypes, streams
 from tensorway.core._native import Layout, Storage, View
 from tensorway.core.device import CPU, Device
 from tensorway.core.dtypes import DType
+from tensorway.core.errors import OutOfMemoryError
 from tensorway.core.programs import Loops
 from tensorway.core.shapes import Shape
 from tensorway.core.streams import Stream
@@ -43,13 +44,15 @@ def fresh(
     holder: BaseBackend[Any] | None = None,
 ) -> tuple[Any, View]:
     """Dense memory for a result that is made from `like`, and the holder's value if it allocated that."""
-    if where == CPU and like.device.on_host:
-        return None, _native.allocate(shape, dtype, None, encoding)
     # A framework's own allocator knows its caches and its streams.
-    if holder and not where.on_host and (value := holder.allocate(shape, dtype, where)) is not None:
+    is_pinned = where != CPU and where.on_host
+    if holder and not is_pinned and (value := _allocated(holder, shape, dtype, where)) is not None:
         view = holder.borrow(value)
         assert isinstance(view, View)
+        streams.note_allocation(view)
         return value, view
+    if where == CPU and like.device.on_host:
+        return None, _native.allocate(shape, dtype, None, encoding)
     size = Layout(shape, dtype, None, encoding).high
     if where == CPU:
         storage: Storage = drivers.require(like.device, "copy to the host").allocate_landing(size)
@@ -60,20 +63,28 @@ def fresh(
     return None, _native.review(raw, shape, dtype, None, encoding)
 
 
+def _allocated(holder: BaseBackend[Any], shape: Shape, dtype: DType, where: Device) -> Any:
+    try:
+        return holder.allocate(shape, dtype, where)
+    except OutOfMemoryError:
+        if not (driver := drivers.find(where)):
+            raise
+        driver.reclaim()
+    return holder.allocate(shape, dtype, where)
+
+
 def copy(source: View, destination: View) -> None:
     """Copies the bytes of one dense tensor to another, wherever each lies."""
     if not source.size:
         return
-    sides = [
-        _native.review(each, [end - start], dtypes.uint8)
-        for each, (start, end) in _spans(source, destination)
-    ]
+    sides = [_native.review(each, [_extent(each)], dtypes.uint8) for each in (source, destination)]
     with streams.working(*sides) as stream:
         drivers.require(stream.device, "copy").copy(sides[0], sides[1], stream)
 
 
-def _spans(*views: View) -> list[tuple[View, tuple[int, int]]]:
-    return [(view, _native.span(view)) for view in views]
+def _extent(view: View) -> int:
+    start, end = _native.span(view)
+    return end - start
 
 
 def run(loops: Loops, source: View, destination: View) -> None:

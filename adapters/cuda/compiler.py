@@ -30,9 +30,23 @@ class Variant(NamedTuple):
         return "tensorway_convert_" + "_".join(map(str, self))
 
 
+def require(driver_major: int) -> None:
+    try:
+        major, _ = call(nvrtc.nvrtcVersion)
+    except (RuntimeError, OSError) as error:
+        raise MissingFrameworkError(
+            f"NVRTC cannot be loaded ({gist(error)}). Install the extra: tensorway[cuda]."
+        ) from error
+    if major > driver_major:
+        raise DeviceError(
+            f"cuda-bindings and NVRTC are for CUDA {major}, and the NVIDIA driver for CUDA {driver_major}. "
+            f"Update the driver, or install those two for CUDA {driver_major}"
+        )
+
+
 @cache
 def compiled(variant: Variant, architecture: int, form: str = "CUBIN") -> bytes:
-    """It needs no GPU. A cubin, unlike PTX, also loads on a driver that is older than NVRTC."""
+    """It needs no GPU. A cubin, unlike PTX, loads on any driver of the same major release."""
     options = [
         f"--gpu-architecture={'sm' if form == 'CUBIN' else 'compute'}_{architecture}",
         "--std=c++17",
@@ -41,13 +55,7 @@ def compiled(variant: Variant, architecture: int, form: str = "CUBIN") -> bytes:
         *(f"-DTW_{name.upper()}={value}" for name, value in variant._asdict().items()),
     ]
     source = files(__package__).joinpath("convert.cu").read_bytes()
-    try:
-        program = call(nvrtc.nvrtcCreateProgram, source, b"convert.cu", 0, [], [])
-    except (RuntimeError, OSError) as error:
-        raise MissingFrameworkError(
-            f"a copy on the GPU needs NVRTC, which cannot be loaded ({gist(error)}). "
-            "Install the extra: tensorway[cuda]."
-        ) from error
+    program = call(nvrtc.nvrtcCreateProgram, source, b"convert.cu", 0, [], [])
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), [each.encode() for each in options])[0]:
             log = _fetched(program, "ProgramLog").decode(errors="replace").strip("\0\n")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -54,14 +55,10 @@ def handle_of(stream: Stream) -> Any:
 class Event:
     """The work that is queued, when it is made, on one stream or on all of a device's."""
 
-    def __init__(self, owner: Context, stream: Stream | None, sleeps: bool = False) -> None:
-        flags = cu.CUevent_flags
-        self.owner = owner
+    def __init__(self, owner: Context, stream: Stream | None) -> None:
+        self.owner, self.source = owner, (owner.index, stream)  # which keeps the stream alive
         with owner:
-            self.handle = call(
-                cu.cuEventCreate,
-                int(flags.CU_EVENT_DISABLE_TIMING) | sleeps * int(flags.CU_EVENT_BLOCKING_SYNC),
-            )
+            self.handle = call(cu.cuEventCreate, int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
             try:
                 if stream is None:
                     call(cu.cuCtxRecordEvent, owner.handle, self.handle)
@@ -78,6 +75,14 @@ class Event:
                 call(cu.cuStreamWaitEvent, handle_of(stream), self.handle, 0)
             finally:
                 cu.cuEventDestroy(self.handle)
+
+    def has_happened(self) -> bool:
+        """If so, it is destroyed. A context that has failed runs no more work, so its events count too."""
+        with suppress(DeviceError), self.owner:
+            if cu.cuEventQuery(self.handle)[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+                return False
+            cu.cuEventDestroy(self.handle)
+        return True
 
     def wait(self) -> None:
         """Makes the host wait for it, and destroys it."""

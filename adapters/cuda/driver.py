@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from cuda.bindings import driver as cu
 
-from tensorway.adapters.cuda import kernel, pools
+from tensorway.adapters.cuda import compiler, kernel, pools
 from tensorway.adapters.cuda.contexts import Event, call, context, handle_of
 from tensorway.adapters.cuda.pinned import PinnedPool, configured_limit
 from tensorway.adapters.cuda.reaper import Reaper
@@ -37,6 +37,7 @@ def open_driver() -> CudaDriver:
         raise DeviceError(
             f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}, before 12.5"
         )
+    compiler.require(version // 1000)
     return CudaDriver(call(cu.cuDeviceGetCount), configured_limit())
 
 
@@ -61,15 +62,21 @@ class CudaDriver:
             raise ExchangeError(f"CUDA knows no memory at {address:#x}")
         return Device("cuda_host") if kind == cu.CUmemorytype.CU_MEMORYTYPE_HOST else Device("cuda", index)
 
-    def order(self, before: Stream, after: Stream) -> None:
-        Event(context(before.device.index), before).precede(after)
+    def order(self, before: Stream | Device, after: Stream) -> None:
+        if isinstance(before, Device):
+            Event(context(before.index), None).precede(after)
+        else:
+            Event(context(before.device.index), before).precede(after)
+
+    def reclaim(self) -> None:
+        self.reaper.drain()
 
     def wait(self, stream: Stream) -> None:
         Event(context(stream.device.index), stream).wait()
 
     def hold(self, memory: object, device: Device, streams: Sequence[Stream] | None) -> None:
         users = [None] if streams is None else streams
-        self.reaper.hold(memory, lambda: [Event(context(device.index), each, sleeps=True) for each in users])
+        self.reaper.hold(memory, lambda: [Event(context(device.index), each) for each in users])
 
     def allocate(self, size: int, stream: Stream) -> Storage:
         return pools.allocate(size, stream, self.reaper)

@@ -107,10 +107,10 @@ class PinnedPool:
         self, block: _Block, size: int, kind: int, give_back: Callable[[_Block], None], user: Stream | None
     ) -> Storage:
         def record() -> list[Event]:
-            if user is not None:
-                return [Event(context(user.device.index), user, sleeps=True)]
+            if user is not None and user.lasts:
+                return [Event(context(user.device.index), user)]
             # A framework may be copying from it without blocking, as after x.cuda(non_blocking=True).
-            return [Event(each, None, sleeps=True) for each in active_contexts()]
+            return [Event(each, None) for each in active_contexts()]
 
         ticket = [_Return(block, give_back)]
 

@@ -12,8 +12,9 @@ from tensorway.core import _native, shapes
 from tensorway.core._native import Exporter, Importer, Trait, View
 from tensorway.core.backend import BaseBackend
 from tensorway.core.borrowing import Scattered
+from tensorway.core.device import Device
 from tensorway.core.dtypes import DType
-from tensorway.core.errors import UnsupportedError
+from tensorway.core.errors import OutOfMemoryError, UnsupportedError
 from tensorway.core.reasons import Reason
 
 Array = np.ndarray[Any, Any]
@@ -102,6 +103,18 @@ class OpenVinoBackend(BaseBackend[Any]):
 
     def adopt(self, view: View) -> Any:
         return _adopt(view)
+
+    def allocate(self, shape: shapes.Shape, dtype: DType, device: Device) -> Any:
+        """Only memory of its own outlives the Python object, as it must inside a request or a constant."""
+        if 0 in shape:
+            return None
+        try:
+            tensor = ov.Tensor(elements.TYPES[dtype], ov.Shape(shape))
+        except (RuntimeError, MemoryError) as error:
+            raise OutOfMemoryError(f"OpenVINO cannot allocate {dtype}{list(shape)}") from error
+        if dtype.bits < 8:
+            tensor.data.reshape(-1)[-1] = 0  # the spare bits
+        return tensor
 
     def dtype_of(self, dtype: object) -> DType | None:
         return elements.dtype_of(dtype) if isinstance(dtype, ov.Type) else None

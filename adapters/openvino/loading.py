@@ -21,7 +21,7 @@ class OnnxRunner(RequestRunner):
     def __init__(self, source: str | bytes, options: Mapping[str, Any]) -> None:
         model, header = reading.read_onnx(source)
         described = ports.of_onnx(model, header)
-        super().__init__(_compile(model, options), described)
+        super().__init__(_compile(model, options), described, model)
         self._source, self._options = source, options
 
     def onnx_source(self) -> str | bytes:
@@ -55,7 +55,7 @@ class OpenVinoRuntime:
             source = reading.read_ir(path)
         if isinstance(source, ov.Model):
             described = ports.of_model(source)
-            return RequestRunner(_compile(source, properties), described)
+            return RequestRunner(_compile(source, properties), described, source)
         if isinstance(source, bytes | bytearray | memoryview):
             return OnnxRunner(bytes(source), properties)
         if type(source).__name__ == "ModelProto":

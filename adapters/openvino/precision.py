@@ -3,22 +3,16 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import openvino as ov
 
-from tensorway.core import dtypes
-from tensorway.core.errors import ArgumentError, InputError, ModelError
+from tensorway.adapters.openvino import integers
+from tensorway.core.errors import ArgumentError, ModelError
 
 _MODE, _PRECISION = "EXECUTION_MODE_HINT", "INFERENCE_PRECISION_HINT"
 # OpenVINO 2026.5 defaults to bfloat16 where the CPU has it, to 8-bit activations beside compressed weights,
 # and to an 8-bit attention cache. The mode ends all three, but an IR file can bring back the last two.
 _EXACT = {_MODE: "ACCURACY", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0", "KV_CACHE_PRECISION": "f32"}
 
-NARROWED = frozenset({dtypes.int64, dtypes.uint64, dtypes.uint32})
-"""OpenVINO 2026.5 computes these as int32 on the CPU, and no property changes that."""
-_LOWEST, _HIGHEST = -(2**31), 2**31 - 1
-_OPEN_END = 2**63 - 2  # how exporters write "to the end", which survives as int32's limit
-_SLICES = ("Slice", "StridedSlice")
 _CASTS = ("Convert", "ConvertLike")
 
 
@@ -31,7 +25,7 @@ def check_graph(model: Any, options: Mapping[str, Any]) -> None:
     for node in _nodes(model):
         kind = node.get_type_name()
         if kind == "Constant":
-            _check_constant(node)
+            integers.check_constant(node)
         elif kind != "Parameter" and _PRECISION not in options:
             ports = node.outputs() if kind in _CASTS else [*node.inputs(), *node.outputs()]
             if any(port.get_element_type() == ov.Type.f64 for port in ports):
@@ -55,38 +49,6 @@ def check_compiled(compiled: Any, options: Mapping[str, Any]) -> None:
         )
     elif any(port.element_type == ov.Type.f64 for port in [*compiled.inputs, *compiled.outputs]):
         raise _float64_error("an input or output")
-
-
-def check_integers(name: str, array: np.ndarray[Any, Any]) -> None:
-    if array.size and (value := _beyond_int32(array)) is not None:
-        raise InputError(
-            f"input {name!r} holds {value}, but OpenVINO computes {array.dtype} as int32, which cannot. "
-            "Use runtime='ort'."
-        )
-
-
-def _beyond_int32(array: np.ndarray[Any, Any]) -> int | None:
-    low, high = int(array.min()), int(array.max())
-    return high if high > _HIGHEST else low if low < _LOWEST else None
-
-
-def _check_constant(node: Any) -> None:
-    if node.get_element_type() not in (ov.Type.i64, ov.Type.u64, ov.Type.u32) or not node.get_byte_size():
-        return
-    values = node.data.reshape(-1)
-    if _beyond_int32(values) is None:
-        return
-    if values.dtype == np.int64:
-        values = values[(values > -_OPEN_END) & (values < _OPEN_END)]
-    bounds = all(
-        user.get_index() and user.get_node().get_type_name() in _SLICES
-        for user in node.output(0).get_target_inputs()
-    )
-    if not bounds and values.size and (value := _beyond_int32(values)) is not None:
-        raise ModelError(
-            f"the constant {node.friendly_name!r} holds {value}, but OpenVINO computes {values.dtype} as "
-            "int32, which cannot. Use runtime='ort'."
-        )
 
 
 def _float64_error(place: str) -> ModelError:

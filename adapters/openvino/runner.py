@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 from openvino import _pyopenvino
 
-from tensorway.adapters.openvino import elements, precision
+from tensorway.adapters.openvino import elements, integers
 from tensorway.adapters.openvino.backend import BACKEND, OpenVinoBackend, on_array
 from tensorway.adapters.openvino.ports import Ports
 from tensorway.core import _native, dtypes, handoff, registry
 from tensorway.core._native import Exporter, View
 from tensorway.core.backend import BaseBackend
+from tensorway.core.device import Device
 from tensorway.core.dtypes import DType
 from tensorway.core.reasons import Reason, reasons_for
 from tensorway.core.runtime import Runner
+from tensorway.core.shapes import Shape
 
 _ALIAS = Reason("the model returns one of its inputs, or one tensor twice", "output", asked=True)
 # The Python subclasses add a dispatcher that casts and copies inputs silently, and doubles a small call.
@@ -31,6 +33,9 @@ class _Feed(OpenVinoBackend):
     def __init__(self, dtype: DType) -> None:
         self.exporter = Exporter(np.ndarray, [dtype] if dtype.bits >= 8 else [], self.refuses)
 
+    def allocate(self, shape: Shape, dtype: DType, device: Device) -> None:
+        """A feed lives for the call alone."""
+
     def adopt(self, view: View) -> Any:
         return _native.to_ndarray(view) if view.dtype.bits >= 8 else BACKEND.adopt(view)
 
@@ -39,7 +44,7 @@ _FEEDS = {dtype: _Feed(dtype) for dtype in dtypes.ALL}
 
 
 class RequestRunner(Runner):
-    def __init__(self, compiled: Any, ports: Ports) -> None:
+    def __init__(self, compiled: Any, ports: Ports, model: Any = None) -> None:
         self._compiled = compiled
         self.inputs, self.outputs = ports.inputs, ports.outputs
         self.positional = tuple(each.name for each in self.inputs)
@@ -48,9 +53,19 @@ class RequestRunner(Runner):
             for each in self.inputs
             if each.dtype and each.name in ports.slots
         ]
-        self._narrowed = [
-            each.name for each in self.inputs if each.dtype in precision.NARROWED and each.name in ports.slots
+        used = [
+            (each.name, ports.slots[each.name], each.dtype)
+            for each in self.inputs
+            if each.name in ports.slots
         ]
+        self._limits = integers.input_limits(used, model)
+        known = {length for each in self.inputs for length in each.shape or ()} - {None}
+        # OpenVINO 2026.5 writes a smaller result into a larger buffer, before anything can object.
+        self._sized = {
+            each.name
+            for each in self.outputs
+            if each.shape is not None and all(isinstance(n, int) or n in known for n in each.shape)
+        }
         self._indices = {each.name: index for index, each in enumerate(self.outputs)}
         by_slot = {slot: name for name, slot in ports.slots.items()}
         wires = _wires(compiled)
@@ -63,8 +78,8 @@ class RequestRunner(Runner):
     def run(
         self, feeds: dict[Any, Any], names: Sequence[str] | None, into: Mapping[str, View] | None
     ) -> tuple[Mapping[str, int], list[Any]]:
-        for name in self._narrowed:
-            precision.check_integers(name, feeds[name])
+        for name, limit in self._limits.items():
+            integers.check_input(name, feeds[name], limit)
         tensors, taken = {}, set()
         for name, slot, element in self._slots:
             value = feeds[name]
@@ -78,7 +93,12 @@ class RequestRunner(Runner):
         # Outputs are set first: an input may name the same tensor, and the later setting wins.
         for name, view in into.items() if into else ():
             taken.add(view.address)
-            if view.size and name not in self._echoes and not reasons_for(view, BACKEND.refuses):
+            if (
+                view.size
+                and name in self._sized
+                and name not in self._echoes
+                and not reasons_for(view, BACKEND.refuses)
+            ):
                 request.set_output_tensor(self._indices[name], BACKEND.receive(view))
         request.infer(tensors, True, False)  # share_outputs, decode_strings
 

@@ -107,13 +107,25 @@ class OrtBackend(BaseBackend[Any]):
     def adopt(self, view: View) -> Any:
         if view.dtype in _DLPACK_DTYPES:
             return self.exporter.adopt(view)
-        if not view.device.on_host:
-            raise UnsupportedError(f"this release of ONNX Runtime cannot share {view.dtype} on {view.device}")
+        if not view.device.on_host:  # bool, which older releases take as flagged bytes
+            value = OrtValue(
+                capi.OrtValue.from_dlpack(
+                    _native.to_capsule(_native.review(view, view.shape, dtypes.uint8)), True
+                )
+            )
+            setattr(value, _native.MARK, view.buffer)
+            return value
         # This constructor reads only the array's address and shape, and these dtypes are at most a byte wide.
         stand_in = _native.review(view, view.shape, dtypes.uint8, [0] * view.rank)
         value = OrtValue.ortvalue_from_numpy_with_onnx_type(_native.to_ndarray(stand_in), view.dtype.onnx)
         setattr(value, _native.MARK, view.buffer)
         return value
+
+    def require_on(self, device: Device, dtype: DType) -> None:
+        if dtype not in _DLPACK_DTYPES and dtype is not dtypes.bool:
+            raise UnsupportedError(
+                f"ONNX Runtime before 1.32 cannot share {dtype} on {device}. Cast it, or upgrade."
+            )
 
     def devices(self) -> Sequence[Device]:
         # A build for the CPU wraps CUDA memory all the same, and then cannot compute on it.

@@ -1,20 +1,20 @@
 """PyTorch's tensors."""
 
 from collections.abc import Sequence
-from functools import partial
 from operator import attrgetter
 
 import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from tensorway.core import _native, device, dtypes, sources, streams
+from tensorway.adapters.torch import streams as gpu
+from tensorway.core import _native, device, dtypes, sources
 from tensorway.core._native import Exporter, Importer, Trait, View
 from tensorway.core.backend import BaseBackend
 from tensorway.core.device import CPU, Device
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import DeviceError, OutOfMemoryError, UnsupportedError, gist, type_name
 from tensorway.core.shapes import ENCODINGS, Shape
-from tensorway.core.streams import LEGACY, Stream
+from tensorway.core.streams import Stream
 
 _FLOAT4 = dtypes.float4_e2m1fn
 
@@ -43,18 +43,6 @@ _GPU_KIND = "rocm" if torch.version.hip else "cuda"
 
 def native_device(where: Device) -> torch.device:
     return torch.device("cpu") if where == CPU else torch.device("cuda", where.index)
-
-
-def _current_stream(where: Device) -> Stream:
-    stream = torch.cuda.current_stream(where.index)
-    return Stream(where, stream.cuda_stream or LEGACY, stream)
-
-
-def _precede(stream: Stream, handle: int | None) -> None:
-    """Has PyTorch order a consumer's stream after one of its own."""
-    assert isinstance(stream.keeper, torch.cuda.Stream)
-    with torch.cuda.device(stream.device.index), torch.cuda.stream(stream.keeper):
-        torch.empty(0, device=native_device(stream.device)).__dlpack__(stream=handle)
 
 
 def _pin(value: torch.Tensor) -> None:
@@ -90,6 +78,7 @@ class TorchBackend(BaseBackend[torch.Tensor]):
             is_tracked=attrgetter("requires_grad"),
             bounds=(torch.UntypedStorage.nbytes, torch.UntypedStorage.data_ptr),
             pin=(torch.UntypedStorage.resizable, torch.Tensor.numpy, _pin),
+            keeps=gpu.keeps,
         ),
     )
 
@@ -133,8 +122,7 @@ class TorchBackend(BaseBackend[torch.Tensor]):
         elif value.is_cuda:
             where = Device(_GPU_KIND, value.get_device())
             view = _native.wrap(storage, address, shape, dtype, stride, encoding, device.to_dlpack(where))
-            stream = _current_stream(where)
-            view = streams.track(view, stream, reused_there=True, producer=partial(_precede, stream))
+            view = gpu.tracked(view, value)
         else:  # only an export tells DLPack's name for the device
             producer = sources.from_dlpack(
                 torch.empty(0, dtype=torch.uint8, device=value.device).set_(storage)
@@ -168,9 +156,11 @@ class TorchBackend(BaseBackend[torch.Tensor]):
     def stream(self, device: Device) -> Stream | None:
         if device not in self.devices():
             return None
-        return _current_stream(device) if torch.cuda.is_initialized() else Stream(device)  # type: ignore[no-untyped-call]
+        return gpu.current_stream(device)
 
-    def allocate(self, shape: Shape, dtype: DType, device: Device) -> torch.Tensor:
+    def allocate(self, shape: Shape, dtype: DType, device: Device) -> torch.Tensor | None:
+        if device.on_host:
+            return None
         shape = (*shape[:-1], shape[-1] // 2) if dtype is _FLOAT4 else shape
         try:
             return torch.empty(shape, dtype=_TO_TORCH[dtype], device=native_device(device))

@@ -305,14 +305,22 @@ def collate(
         else:
             np.concatenate(arrays, out=batch)
         copies.record(writes.called("collate"), batch.nbytes)
-        inputs[name] = handoff.hand_off(batch, target)
+        inputs[name] = _given(batch, target, returns is None)
 
     mask = _new((sum(rows), *padded), mask_kind, pool)
     mask[...] = where.mask()
-    return Batch(inputs.get(None, inputs), handoff.hand_off(mask, target), where)
+    return Batch(inputs.get(None, inputs), _given(mask, target, returns is None), where)
 
 
-def _split_one(value: Any, where: Placement, trim: bool, targets: list[BaseBackend[Any]]) -> list[Any]:
+def _given(value: Any, target: BaseBackend[Any], is_implied: bool) -> Any:
+    if is_implied and target.falls_back:
+        target = handoff.implied(target, dtypes.dtype(value.dtype), value.shape)
+    return handoff.hand_off(value, target)
+
+
+def _split_one(
+    value: Any, where: Placement, trim: bool, targets: list[BaseBackend[Any]], is_implied: bool
+) -> list[Any]:
     is_tensor = (
         containers.is_tensor(value) and getattr(getattr(value, "dtype", None), "kind", "f") not in "OSUT"
     )
@@ -340,7 +348,7 @@ def _split_one(value: Any, where: Placement, trim: bool, targets: list[BaseBacke
         keys = [[index, *key[1:]] for index, key in enumerate(keys)]
     if not is_tensor:
         return [value[key[0] if len(key) == 1 else tuple(key)] for key in keys]
-    return [handoff.hand_off(value[*key, ...], target) for key, target in zip(keys, targets, strict=True)]
+    return [_given(value[*key, ...], target, is_implied) for key, target in zip(keys, targets, strict=True)]
 
 
 def split(
@@ -363,7 +371,7 @@ def split(
     results: list[dict[Any, Any]] = [{} for _ in targets]
     for name, value in values.items():
         try:
-            parts = _split_one(value, where, name in trimmed, targets)
+            parts = _split_one(value, where, name in trimmed, targets, returns is None)
         except TensorwayError as error:
             raise located(error, "the output" if name is None else f"output {name!r}") from error.__cause__
         for result, part in zip(results, parts, strict=True):

@@ -24,6 +24,7 @@ def check_backend(
     checks: str | Iterable[str] | None = None,
     *,
     device: DeviceLike = None,
+    make: Callable[[Any], object] | None = None,
     read: Callable[[Any], object] | None = None,
 ) -> None:
     """Raises an AssertionError that lists each check which the backend fails.
@@ -31,6 +32,8 @@ def check_backend(
     backend: its name, or a plugin's object or class, which need not be installed.
     checks: one or more of CHECKS; by default all.
     device: where its values are made; by default the CPU, or else its first device.
+    make: gives a value for a NumPy array by the framework's own means, with the array's strides if it can.
+        Without it, `to_tensor` sees only what `from_tensor` made.
     read: gives a value's elements by the framework's own means, as an array or nested lists. Without it, a
         fault in `from_tensor` that `to_tensor` undoes is not seen.
     """
@@ -46,7 +49,7 @@ def check_backend(
             stack.enter_context(plugins.trying(plugin))
         for name in names:
             try:
-                _CHECKS[name](Subject(found, None if device is None else Device(device), read))
+                _CHECKS[name](Subject(found, None if device is None else Device(device), make, read))
             except Exception as error:
                 failures[name] = error
     if failures:

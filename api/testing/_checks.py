@@ -83,13 +83,15 @@ def dtypes_kept(subject: Subject) -> None:
     for dtype in dtypes.ALL:
         with case(dtype):
             array = sample(dtype, (3, 4))
+            tensor = subject.tensor(array)
             try:
-                value = subject.value(array)
+                value = convert(tensor, subject.name)
             except UnsupportedError as error:
                 expect(dtype.name in str(error), f"the refusal does not name the dtype: {error}")
                 expect(dtype is not dtypes.float32, "the suite needs float32")
             else:
                 subject.expect_values(value, array)
+                subject.expect_shared(tensor, value)
 
 
 @_check
@@ -112,8 +114,8 @@ def layouts(subject: Subject) -> None:
             if obstacles := subject.backend.obstacles(tensor):
                 message = refusal(CopyRequiredError, subject.backend.from_tensor, tensor)
                 expect(obstacles[0] in message, "the error does not name the obstacle")
-            elif tensor.size:
-                expect(subject.backend.to_tensor(value).address == tensor.address, "it makes a silent copy")
+            subject.expect_shared(tensor, value)
+            subject.expect_reads_its_own(wanted)
 
 
 @_check
@@ -177,7 +179,10 @@ def reshaping(subject: Subject) -> None:
     backend, value = subject.backend, subject.value(_VALUES)
     reshaped = backend.reshape(value, (2, -1, 3))
     subject.expect_values(reshaped, _VALUES.reshape(2, 4, 3))
-    expect(backend.to_tensor(reshaped).address == backend.to_tensor(value).address, "it makes a copy")
+    tensor = backend.to_tensor(value)
+    expect(
+        backend.to_tensor(reshaped).address == tensor.address or backend.obstacles(tensor), "it makes a copy"
+    )
     refusal(ArgumentError, backend.reshape, value, (5, 5))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorway._convert import as_tensor, convert
+from tensorway._convert import as_tensor, convert, explain
 from tensorway.core import dtypes
 from tensorway.core.backend import BaseBackend
 from tensorway.core.device import CPU, Device
@@ -59,9 +59,13 @@ def sample(dtype: DType, shape: tuple[int, ...]) -> Array:
 
 class Subject:
     def __init__(
-        self, backend: BaseBackend[Any], device: Device | None, read: Callable[[Any], object] | None
+        self,
+        backend: BaseBackend[Any],
+        device: Device | None,
+        make: Callable[[Any], object] | None,
+        read: Callable[[Any], object] | None,
     ) -> None:
-        self.backend, self.name, self._read = backend, backend.name, read
+        self.backend, self.name, self._make, self._read = backend, backend.name, make, read
         devices = backend.devices()
         expect(devices, "it has no device here")
         self.home = device or (CPU if CPU in devices else devices[0])
@@ -74,6 +78,16 @@ class Subject:
 
     def value(self, array: Array) -> Any:
         return convert(self.tensor(array), self.name)
+
+    def expect_reads_its_own(self, array: Array) -> None:
+        if self._make:
+            with case("a value from make"):
+                self.expect_values(self._make(array), array)
+
+    def expect_shared(self, tensor: Tensor, value: object) -> None:
+        """Unless it says that it copies."""
+        if tensor.size and not explain(tensor, self.name).copies and not explain(value, "tensorway").copies:
+            expect(self.backend.to_tensor(value).address == tensor.address, "it makes a silent copy")
 
     def expect_values(self, value: object, wanted: Array) -> None:
         expect(self.backend.owns(value), f"it does not own the {type(value).__name__} that it gave")

@@ -115,10 +115,14 @@ uintptr_t current_stream(const Exporter& framework, DLDevice device) {
 
 // Whether CUDA memory can cross with no event. A Storage that others hold may be in use on further
 // streams, which only the planner knows.
-bool on_one_stream(const View& view, const Exporter& from, const Exporter& to) {
-  return view.device.device_type == kDLCUDA && !from.stream.is_none() && !to.stream.is_none() &&
-         Py_REFCNT(view.storage.ptr()) == 1 &&
-         (&from == &to || current_stream(from, view.device) == current_stream(to, view.device));
+bool on_one_stream(nb::handle value, const View& view, const Importer& importer, const Exporter& to) {
+  const Exporter& from = *nb::inst_ptr<Exporter>(importer.home);
+  if (view.device.device_type != kDLCUDA || from.stream.is_none() || to.stream.is_none() ||
+      importer.keeps.is_none() || Py_REFCNT(view.storage.ptr()) > 1)
+    return false;
+  if (&from == &to) return true;
+  const uintptr_t stream = current_stream(from, view.device);
+  return stream == current_stream(to, view.device) && importer.keeps(value, stream).is(Py_True);
 }
 
 // The value in the exporter's framework, or null to decline.
@@ -131,9 +135,7 @@ nb::object try_share(nb::handle value, nb::handle target, bool will_not_write, n
   const bool lends = !shape && !target.is(importer.home);
   std::optional<View> view = import_value(importer, value, lends ? &exporter : nullptr);
   if (!view || !exporter.fits(*view, will_not_write)) return {};
-  if (view->device.device_type != kDLCPU &&
-      !on_one_stream(*view, *nb::inst_ptr<Exporter>(importer.home), exporter))
-    return {};
+  if (view->device.device_type != kDLCPU && !on_one_stream(value, *view, importer, exporter)) return {};
   if (shape) *shape = shape_of(*view);
   if (target.is(importer.home) && !is_tracked(importer, value)) return nb::borrow(value);
   // Asking for a keeper costs as much as the rest, so a Storage made by this very call goes unmarked.
@@ -231,7 +233,7 @@ Exporter::Exporter(nb::handle route, nb::iterable accepted, uint32_t refuses, nb
 
 Importer::Importer(nb::handle route, nb::handle home, nb::dict accepted, nb::tuple vetoes,
                    nb::tuple complex_vetoes, nb::handle is_tracked, nb::handle backing, nb::handle bounds,
-                   nb::handle pin)
+                   nb::handle pin, nb::handle keeps)
     : route(route),
       home(nb::borrow(home)),
       vetoes(vetoes),
@@ -239,7 +241,8 @@ Importer::Importer(nb::handle route, nb::handle home, nb::dict accepted, nb::tup
       is_tracked(nb::borrow(is_tracked)),
       backing(nb::borrow(backing)),
       bounds(nb::borrow(bounds)),
-      pin(nb::borrow(pin)) {
+      pin(nb::borrow(pin)),
+      keeps(nb::borrow(keeps)) {
   for (auto [dtype, native] : accepted) dtypes[dtype_of(dtype).index] = nb::borrow(native);
 }
 
@@ -278,10 +281,10 @@ void bind_fast_path(nb::module_& module) {
 
   nb::class_<Importer>(module, "Importer")
       .def(nb::init<nb::handle, nb::handle_t<Exporter>, nb::dict, nb::tuple, nb::tuple, nb::handle,
-                    nb::handle, nb::handle, nb::handle>(),
+                    nb::handle, nb::handle, nb::handle, nb::handle>(),
            "route"_a, "home"_a, "dtypes"_a = nb::dict(), "vetoes"_a = nb::tuple(),
            "complex_vetoes"_a = nb::tuple(), "is_tracked"_a = nb::none(), "backing"_a = nb::none(),
-           "bounds"_a = nb::none(), "pin"_a = nb::none());
+           "bounds"_a = nb::none(), "pin"_a = nb::none(), "keeps"_a = nb::none());
 
   module.def(
       "is_exchange_api",

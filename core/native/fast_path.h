@@ -55,9 +55,11 @@ struct Importer {
   // keeper -> true if its memory may move, and two functions of the value that end that: a quick one
   // for untracked values of NumPy's own dtypes, and one for any.
   nb::object pin;
+  // None, or (value, stream handle) -> whether the framework will keep its CUDA memory for that stream.
+  nb::object keeps;
 
   Importer(nb::handle route, nb::handle home, nb::dict dtypes, nb::tuple vetoes, nb::tuple complex_vetoes,
-           nb::handle is_tracked, nb::handle backing, nb::handle bounds, nb::handle pin);
+           nb::handle is_tracked, nb::handle backing, nb::handle bounds, nb::handle pin, nb::handle keeps);
 };
 
 // Each of these two gives nothing to decline.

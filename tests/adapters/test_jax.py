@@ -212,7 +212,7 @@ def test_what_is_not_plain_data_is_refused_with_the_fix():
     ]
     for value, advice in cases:
         with pytest.raises(tw.UnsupportedError, match=advice):
-            tw.convert({"x": value}, "numpy")
+            tw.convert(value, "numpy")
 
 
 def test_jax_dtypes_resolve():

@@ -187,3 +187,16 @@ def test_the_interpreter_exits_cleanly_with_memory_on_loan():
         kept = [tw.convert(np.ones(3), "openvino")]
         kept += [tw.as_tensor(kept[0]), kept]
     """)
+
+
+def test_a_copy_outlives_its_python_object_inside_a_request():
+    parameter = ov.opset13.parameter([10**6], np.float32)
+    request = (
+        ov.Core()
+        .compile_model(ov.Model([ov.opset13.negative(parameter)], [parameter]), "CPU")
+        .create_infer_request()
+    )
+    for _ in range(2):  # the second could be a replay
+        request.set_input_tensor(tw.convert(np.ones(10**6, np.float32), "openvino", copy=True))
+        others = [tw.convert(np.full(10**6, 5, np.float32), "numpy", copy=True) for _ in range(3)]
+        assert (set(request.infer()[0]), len(others)) == ({-1}, 3)

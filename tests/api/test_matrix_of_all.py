@@ -148,3 +148,27 @@ def test_a_tables_other_columns_are_left_alone_and_the_table_is_refused_with_adv
     assert (columns["id"].tolist(), columns["text"].to_pylist()) == ([1, 2], ["a", "b"])
     with pytest.raises(tw.UnsupportedError, match="Pick a column"):
         tw.as_tensor(table)
+
+
+def test_a_batch_that_jax_cannot_hold_comes_in_numpy():
+    with jax_values.x64(False):
+        requests = [
+            {"x": jax_values.make(np.ones((1, n), "f4")), "ids": np.ones((1, n), "i8")} for n in (2, 3)
+        ]
+        batch = tw.serving.collate(requests, mask_dtype="int64")
+        assert isinstance(batch.inputs["x"], jax_values.TYPE)
+        assert (batch.inputs["ids"].dtype, batch.mask.tolist()) == (np.int64, [[1, 1, 0], [1, 1, 1]])
+        assert tw.serving.split(batch.mask, batch)[0].dtype == np.int64
+
+
+def test_a_prng_key_in_a_container_is_left_alone():
+    key = jax_values.jax.random.key(0)
+    assert tw.convert({"key": key}, "numpy")["key"] is key
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_list_of_a_frameworks_tensors_is_read_by_its_backend(name):
+    rows = [sample("int64", (2, 3), seed) + 2**60 for seed in range(2)]
+    assert_same(tw.as_tensor([OTHERS[name].make(row) for row in rows]).numpy(), np.stack(rows))
+    with pytest.raises(tw.UnsupportedError, match="1 null"):
+        tw.as_tensor([pa.array([1, None])])

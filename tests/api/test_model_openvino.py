@@ -252,7 +252,7 @@ def test_a_buffer_of_the_wrong_length_is_an_error_and_is_not_overrun(length):
     model, memory = load(proto), np.zeros(8, np.float32)
     with pytest.raises(tw.TensorwayError):
         model.run(floats(1, 2, 3), into={"y": memory[:length]})
-    assert not memory[length:].any()
+    assert not memory.any()
     assert model(floats(1)).y.tolist() == [-1]
 
 
@@ -358,6 +358,19 @@ def test_an_integer_input_beyond_int32_is_refused(name, value):
     assert model(np.array([2**31 - 1], name)).y.tolist() == [2**31 - 1]
     with pytest.raises(tw.InputError, match=f"'x' holds {value}"):
         model(np.array([1, value], name))
+
+
+def test_an_integer_that_would_pass_through_float32_is_refused():
+    def modulo(divisor):
+        nodes = [node("Identity", ["x"], ["same"]), node("Mod", ["same", "divisor"], ["y"])]
+        constants = [numpy_helper.from_array(np.array([divisor]), "divisor")]
+        return load(models.model(nodes, [tensor("x", ["n"], INT64)], [tensor("y", ["n"], INT64)], constants))
+
+    assert modulo(10)(np.array([2**24 - 1])).y.tolist() == [(2**24 - 1) % 10]
+    with pytest.raises(tw.InputError, match="holds 123456789, but OpenVINO may take it through float32"):
+        modulo(10)(np.array([123456789]))
+    with pytest.raises(tw.ModelError, match="holds 1000000007"):
+        modulo(1000000007)
 
 
 def test_a_constant_beyond_int32_is_refused_unless_it_ends_a_slice():

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import tensorway as tw
+from tensorway.core import plugins
 from tensorway.testing import CHECKS, check_backend
 
 from support import run_python
+from support.agreement import converted
 
 EXAMPLE = Path(__file__).parents[2] / "examples/plugin"
 
@@ -224,6 +226,38 @@ def test_only_the_frameworks_own_reading_shows_a_fault_that_cancels_out():
     check_backend(Mislabelling)
     with pytest.raises(AssertionError, match="dtypes_kept: bfloat16: the framework reads"):
         check_backend(Mislabelling, read=lambda value: value.array)
+
+
+def test_only_the_frameworks_own_values_show_an_import_that_ignores_strides():
+    class Careless(Sound):
+        refuses = ("not_dense",)
+
+        def to_tensor(self, value):
+            array = value.array
+            info = tw.TensorInfo.create_nd(array.shape, array.dtype)
+            return tw.Tensor.wrap(array.ctypes.data, info, owner=array, readonly=not array.flags.writeable)
+
+    check_backend(Careless)
+    check_backend(Sound, make=Box)
+    with pytest.raises(AssertionError, match="layouts: a value from make: transposed"):
+        check_backend(Careless, make=Box)
+
+
+@pytest.mark.parametrize(
+    "member",
+    [{"refuses": None}, {"dtypes": "float32"}, {"devices": lambda _: None}, {"__init__": lambda _, x: None}],
+)
+def test_a_malformed_member_is_a_plugin_error(member):
+    with pytest.raises(tw.PluginError, match="the backend"):
+        check_backend(type("Malformed", (Sound,), member))
+
+
+def test_a_copy_that_a_plugin_makes_is_reported_and_never_written_to():
+    with plugins.trying(plugins.wrap(Sound, "box", set())):
+        value = Box(np.arange(3, dtype=">f4"))
+        assert converted(value, "numpy", "producer_copy").tolist() == [0, 1, 2]
+        with pytest.raises(tw.ArgumentError, match=r"plugin copies it \(its byte order"):
+            tw.zeros(3).copy_to(value)
 
 
 def test_the_suite_needs_no_test_runner():

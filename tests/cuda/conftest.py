@@ -1,6 +1,7 @@
 """These tests run on a GPU, or with --simulated-gpu on a simulated driver. With neither they skip."""
 
 import gc
+import os
 
 import pytest
 from cuda.bindings import driver as cu
@@ -9,6 +10,10 @@ import tensorway as tw
 from tensorway.core import drivers
 
 from support import gpu, simulator
+
+# A paused stream holds up the others in its hardware queue, and JAX would take most of the memory.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @pytest.fixture(scope="session")

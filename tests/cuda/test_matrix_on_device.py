@@ -6,7 +6,7 @@ import pytest
 import tensorway as tw
 
 from support import gpu, jax_values
-from support.frameworks import COMPLEX, FLOAT8, HAS, SUB_BYTE, assert_same, np_dtype, sample
+from support.frameworks import COMPLEX, FLOAT8, HAS, ORT_VERSION, SUB_BYTE, assert_same, np_dtype, sample
 
 pytestmark = pytest.mark.usefixtures("driver")
 
@@ -29,7 +29,7 @@ LAYOUTS = {
     "empty": (lambda x: x[:0], ""),
     "read-only": (
         lambda x: tw.Tensor.wrap(x.address, x.info, device=x.device, owner=x, readonly=True),
-        "torch ort cupy",
+        "torch ort cupy jax",
     ),
 }
 MAKES = {
@@ -39,6 +39,10 @@ MAKES = {
     "ort": ["dense"],
     "jax": ["dense"],
 }
+
+
+def holds(framework, name):
+    return name in DTYPES[framework] and not (framework == "ort" and name in FLOAT8 and ORT_VERSION < (1, 32))
 
 
 def require(name, request):
@@ -94,13 +98,13 @@ def test_cells(source, layout, target, request):
         *COMPLEX[:1],
         *FLOAT8[:1],
     ]:
-        if name not in DTYPES[source]:
+        if not holds(source, name):
             continue
         with jax_values.x64(True):
             array = sample(name, (4, 6))
             x = view(tw.convert(array, source, device="cuda"))
             expected = array if layout == "read-only" else view(array)
-            if name not in DTYPES[target]:
+            if not holds(target, name):
                 with pytest.raises(tw.UnsupportedError, match=name):
                     tw.convert(x, target)
                 continue

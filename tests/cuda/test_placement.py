@@ -4,12 +4,15 @@ import ctypes
 import gc
 import os
 import pickle
+import threading
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
 import tensorway as tw
+from tensorway.core import transfers
 from tensorway.testing import CHECKS, check_backend
 
 from support import gpu
@@ -146,6 +149,23 @@ def test_running_out_of_memory_is_an_error_that_leaves_everything_usable(framewo
     ]
 
 
+def test_a_framework_gets_dropped_memory_that_was_still_held(framework):
+    one, side = there(np.ones(1, np.uint8)), gpu.Stream()
+    size = int(0.6 * gpu.call(cu.cuMemGetInfo))
+    tensor = tw.from_dlpack(framework.empty(size), stream=side)
+    with ExitStack() as stack:
+        stack.enter_context(gpu.paused(side.ptr))
+        tensor.__dlpack__(stream=side.ptr)
+        del tensor
+        timer = threading.Timer(0.2, stack.pop_all().close)
+        timer.start()
+    _, view = transfers.fresh((size,), tw.uint8, 0, one.device, one, tw.backend(framework.name))
+    timer.join()
+    assert view.size == size
+    del view
+    framework.release_cache()
+
+
 def test_dropped_memory_is_waited_for_before_giving_up():
     size = int(0.6 * gpu.call(cu.cuMemGetInfo))
     for _ in range(3):
@@ -212,16 +232,17 @@ def test_downloads_reuse_a_bounded_pool_and_never_each_others_memory(driver, mon
     assert driver.pinned.total <= 8 * MIB
 
 
-def test_a_download_is_not_reused_while_a_framework_uploads_it():
+def test_a_download_is_not_reused_while_a_framework_uploads_it(driver):
     ones, zeros = there(np.ones(MIB, np.uint8)), tw.zeros(MIB, "uint8", device="cuda")
     side, seen, result = gpu.Stream(), gpu.Memory(MIB), ones.to_host()
-    spare = [zeros.to_host() for _ in range(2)]  # pinning may wait for the device
+    zeros.to_host()  # leaves an idle block, as pinning one may wait for the device
+    driver.reaper.drain()
     with gpu.paused(side.ptr):
         gpu.call(cu.cuMemcpyHtoDAsync, seen.address, result.address, MIB, side.ptr)
         address = result.address
         del result
         gc.collect()
-        assert zeros.to_host().address not in (address, *(each.address for each in spare))
+        assert zeros.to_host().address != address
     assert gpu.read(seen.address, MIB, side.ptr).all()
     seen.free()
 
@@ -249,6 +270,7 @@ def test_the_array_interface_describes_a_view():
     for unfit, cause in [(tensor[::-1], "negative stride"), (tensor.astype("bfloat16"), "bfloat16")]:
         with pytest.raises(tw.ExchangeError, match=cause):
             unfit.__cuda_array_interface__  # noqa: B018
+        assert not hasattr(unfit, "__cuda_array_interface__")
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 import gc
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from cuda.bindings import driver as cu
 import tensorway as tw
 from tensorway.core import streams
 
-from support import capsules, gpu
+from support import capsules, gpu, run_python
 
 pytestmark = pytest.mark.usefixtures("driver")
 
@@ -143,17 +144,17 @@ def test_one_framework_hands_straight_to_another(names, streams_differ, calls):
             gpu.fill(source.address(value), race % 100, SIZE, handle)
             shared = tw.convert(value, target.name, copy=False)
             assert (gpu.read(target.address(shared), SIZE, readers_handle) == race % 100).all()
-    assert bool(calls) == streams_differ
+    assert ("cuStreamWaitEvent" in calls) == streams_differ
 
 
 def test_nothing_is_done_when_both_use_the_same_stream(framework, calls):
+    tw.convert(tw.convert(tw.as_tensor(framework.empty(SIZE)), framework.name), "cupy")
     stream, handle = framework.stream()
     with framework.on(stream):
         tensor = tw.as_tensor(framework.empty(SIZE))
         assert tensor.stream == handle
         tw.convert(tensor[1:], framework.name)
         tensor.__dlpack__(stream=handle)
-        del tensor
     assert calls == []
 
 
@@ -289,3 +290,98 @@ def test_threads_share_one_tensor_on_streams_of_their_own(framework):
     for thread in threads:
         thread.join()
     assert results == [True] * 80
+
+
+@pytest.mark.parametrize("use", ["cast", "share"])
+def test_a_source_is_kept_when_it_is_used_under_another_stream_than_it_was_made_on(framework, use):
+    other = (
+        framework if use == "cast" else gpu.FRAMEWORKS[{"torch": "cupy", "cupy": "torch"}[framework.name]]()
+    )
+    value, seen = framework.empty(SIZE), gpu.Memory(SIZE)
+    gpu.fill(framework.address(value), 1, SIZE, 1)
+    gpu.finish(1)
+    stream, handle = framework.stream()
+    with framework.on(stream):
+        tw.cast(value, "int8")  # compiles, and fills the allocator's cache
+    with gpu.paused(handle):
+        with framework.on(stream), other.on(other.adopt_stream(handle)) if use != "cast" else nullcontext():
+            result = tw.cast(value, "int8") if use == "cast" else tw.convert(value, other.name)
+        gpu.call(cu.cuMemcpyDtoDAsync, seen.address, other.address(result), SIZE, handle)
+        del value, result
+    successor = framework.empty(SIZE)
+    gpu.fill(framework.address(successor), 2, SIZE, 1)
+    gpu.finish(1)
+    assert (gpu.read(seen.address, SIZE, handle) == 1).all()
+    seen.free()
+
+
+def test_a_borrowed_stream_may_be_destroyed_once_its_user_is_gone(framework):
+    tensor, stream = tw.zeros(SIZE, "uint8", device="cuda"), gpu.Stream()
+    assert tw.from_dlpack(tensor, stream=stream.ptr).stream == stream.ptr
+    with framework.on(framework.adopt_stream(stream.ptr)):
+        tw.convert(tensor, framework.name)
+    del stream
+    assert (tensor.stream, tensor.to_host().numpy().any()) == (1, False)
+
+
+@pytest.mark.parametrize("way", ["capsule", "address", "interface"])
+def test_memory_that_comes_back_is_ready_on_the_stream_that_it_comes_with(way):
+    tensor, stream = tw.zeros(SIZE, "uint8", device="cuda"), gpu.Stream()
+    capsule = tensor.__dlpack__(stream=stream.ptr)
+    gpu.stall(stream.ptr)
+    gpu.fill(tensor.address, 7, SIZE, stream.ptr)
+    back = {
+        "capsule": lambda: tw.from_dlpack(capsule, stream=stream.ptr),
+        "address": lambda: tw.Tensor.wrap(
+            tensor.address, INFO, device="cuda", owner=tensor.buffer, stream=stream.ptr
+        ),
+        "interface": lambda: tw.as_tensor(Interface(tensor.address, stream.ptr)),
+    }[way]()
+    assert (back.stream, set(back.to_host().tolist())) == (stream.ptr, {7})
+
+
+def test_a_write_waits_for_a_reader_whose_stream_has_no_name():
+    tensor, stream, seen = tw.as_tensor(np.ones(SIZE, np.uint8)).to("cuda"), gpu.Stream(), gpu.Memory(SIZE)
+    tw.zeros(SIZE, "uint8", device="cuda").set_zero()  # compiles
+    tensor.__dlpack__(stream=stream.ptr)
+    gpu.stall(stream.ptr)
+    gpu.call(cu.cuMemcpyDtoDAsync, seen.address, tensor.address, SIZE, stream.ptr)
+    tensor.set_zero()
+    assert gpu.read(seen.address, SIZE, stream.ptr).all()
+    seen.free()
+
+
+def test_a_busy_stream_holds_up_only_its_own_memory():
+    memory, streams_, released = (
+        gpu.Memory(SIZE),
+        (gpu.Stream(), gpu.Stream()),
+        (threading.Event(), threading.Event()),
+    )
+    with gpu.paused(streams_[0].ptr):
+        for stream, event in zip(streams_, released, strict=True):
+            tensor = tw.Tensor.wrap(
+                memory.address, INFO, device="cuda", stream=stream, release=lambda _, e=event: e.set()
+            )
+            tensor.__dlpack__(stream=stream.ptr)
+            del tensor
+        assert released[1].wait(5)
+        assert not released[0].is_set()
+    assert released[0].wait(5)
+    memory.free()
+
+
+def test_the_process_exits_cleanly_while_memory_is_being_released():
+    code = f"""
+        import sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+        import torch, tensorway as tw
+        from support import simulator
+        {"simulator.install()" if gpu.is_simulated() else ""}
+        memory = tw.zeros(4, device="cuda")
+        address, info = memory.address, memory.info
+        tensors = [tw.Tensor.wrap(address, info, device="cuda", owner=torch.ones(1)) for _ in range(2000)]
+        for tensor in tensors:
+            tensor.__dlpack__(stream=-1)
+        del tensors
+        print("done")
+    """
+    assert run_python(code) == "done"

@@ -124,6 +124,9 @@ class Torch:
     def address(self, value):
         return value.data_ptr()
 
+    def release_cache(self):
+        self.torch.cuda.empty_cache()
+
 
 class Cupy:
     name = "cupy"
@@ -148,6 +151,10 @@ class Cupy:
 
     def address(self, value):
         return value.data.ptr
+
+    def release_cache(self):
+        if not is_simulated():
+            self.cupy.get_default_memory_pool().free_all_blocks()
 
 
 FRAMEWORKS = {"torch": Torch, "cupy": Cupy}

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from support.simulator.machine import CAPACITY, DEVICES, Fault, Machine, Queue
 
-OUT_OF_MEMORY, INVALID_VALUE = 2, 1
+INVALID_VALUE, OUT_OF_MEMORY, NOT_READY = 1, 2, 600
 _CONTEXTS = 0xC0000  # a context's handle is this plus its device
 
 machine = Machine()
@@ -216,6 +216,11 @@ def cuCtxRecordEvent(context, event):
 @_api("ppu")
 def cuStreamWaitEvent(stream, event, flags):
     _queue(stream).pending.append(_events[event][1])
+
+
+@_api("p")
+def cuEventQuery(event):
+    return NOT_READY if machine.is_blocked(_events[event][1]) else 0
 
 
 @_api("p")

@@ -11,11 +11,11 @@ from support.simulator.machine import DEVICES
 
 class _State(threading.local):
     def __init__(self):
-        self.streams = [_ExternalStream(0)]
+        self.streams = [_Stream(0)]
         self.devices = [0]
 
 
-class _ExternalStream:
+class _Stream:
     def __init__(self, ptr, keeper=None):
         self.ptr, self.keeper = ptr, keeper
 
@@ -27,9 +27,13 @@ class _ExternalStream:
         _state.streams.pop()
 
 
+class _ExternalStream(_Stream):
+    pass
+
+
 def _stream(non_blocking):
     stream = gpu.Stream()
-    return _ExternalStream(stream.ptr, stream)
+    return _Stream(stream.ptr, stream)
 
 
 class _Device:
