@@ -86,19 +86,18 @@ class Lease:
 
     def join(self, stream: Stream, writes: bool) -> None:
         stream = stream.for_any_thread
-        known = next((each for each in list(self.streams) if each == stream), None)
-        if not stream.lasts:
-            if known is None:
-                self.strays = True
-                return
-            stream = known  # which may have a keeper
-        self.streams[stream] = self.streams.pop(stream, False) or writes
+        if not stream.lasts and stream not in self.streams:
+            self.strays = True
+            return
+        # Another thread may be reading these, so a stream is never absent, or less than it was, for a moment.
+        if not self.streams.setdefault(stream, writes) and writes:
+            self.streams[stream] = True
         if len(self.streams) > _MAX_STREAMS:  # as when each request makes a stream of its own
             oldest = next(each for each in list(self.streams) if each != self.ready)
-            self.streams.pop(oldest, None)
             self.wanders = True
             if driver := drivers.find(oldest.device):
                 driver.order(oldest, self.ready)
+            self.streams.pop(oldest, None)
 
     def before(self, stream: Stream | None, writes: bool) -> list[Stream]:
         """The streams whose work must come first."""
@@ -221,9 +220,9 @@ def beside(view: View) -> Stream:
 
 
 @contextmanager
-def working(source: View | None, destination: View) -> Iterator[Stream]:
+def working(source: View, destination: View) -> Iterator[Stream]:
     """A stream for our own work, in order with all that came before on either tensor and all that follows."""
-    sides = [(view, view is destination) for view in (destination, source) if view is not None]
+    sides = ((destination, True), (source, False))
     leases = [(lease, writes) for view, writes in sides if (lease := _lease(view))]
     stream = leases[0][0].ready
     for lease, writes in leases:

@@ -23,11 +23,10 @@ def is_driven(view: View) -> bool:
 
 
 def new_bytes(size: int, stream: Stream, zeroed: bool) -> View:
-    """As on the host, the last byte is zero, so that the spare bits of packed elements are."""
     driver = drivers.require(stream.device, f"allocate on {stream.device}")
     if stream.device.on_host:
         raw = _native.whole(driver.allocate_pinned(size))
-        _native.to_ndarray(raw)[0 if zeroed else -1 :] = 0
+        _native.to_ndarray(raw)[0 if zeroed else -1 :] = 0  # the last byte may hold spare bits
         return raw
     raw = streams.track(_native.whole(driver.allocate(size, stream)), stream, reused_there=True)
     if size and zeroed:
