@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from tensorway.core import registry
 from tensorway.core._native import Storage, View
 from tensorway.core.device import Device
-from tensorway.core.errors import DeviceError, MissingFrameworkError
+from tensorway.core.errors import DeviceError, MissingFrameworkError, TensorwayError, gist
 
 if TYPE_CHECKING:
     from tensorway.core.programs import Loops
@@ -59,6 +59,10 @@ def _load(family: str) -> Driver | str:
         return registry.driver(family)
     except (DeviceError, MissingFrameworkError) as error:
         return str(error).rstrip(".")
+    except TensorwayError:
+        raise
+    except Exception as error:  # a broken install must not stop a framework from carrying data
+        return f"the packages of tensorway[{family}] are broken ({type(error).__name__}: {gist(error)})"
 
 
 def _family(device: Device) -> str:

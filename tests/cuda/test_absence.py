@@ -30,3 +30,18 @@ def test_work_on_the_host_never_starts_cuda():
         print("cuda.bindings" in sys.modules)
     """
     assert run_python(code) == "False"
+
+
+def test_a_broken_install_is_named(tmp_path):
+    (tmp_path / "cuda.py").write_text("raise AttributeError('mismatched releases')")
+    code = """
+        import sys, tensorway as tw
+        sys.modules.pop("cuda", None)
+        try:
+            tw.zeros(2, device="cuda")
+        except tw.DeviceError as error:
+            print(error)
+    """
+    assert "tensorway[cuda] are broken (AttributeError: mismatched releases)" in run_python(
+        code, cwd=tmp_path
+    )
