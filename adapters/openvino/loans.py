@@ -25,7 +25,8 @@ class Loans:
         if scale not in self._scales:
             self._scales += (scale,)
         self._by_tensor[key] = (storage, weakref.ref(tensor, self._ending(key, cell)))
-        self._by_cell.setdefault(cell, {})[key] = storage
+        while key not in self._by_cell.get(cell, ()):  # another thread drops a cell when its last loan ends
+            self._by_cell.setdefault(cell, {})[key] = storage
 
     def _ending(self, key: int, cell: tuple[int, int]) -> Callable[[object], None]:
         def end(_: object) -> None:

@@ -1,18 +1,14 @@
-"""Runs a CompiledModel, with a new request for each call.
-
-In OpenVINO 2026.5 a request that is used again overwrites its last results, points at its last inputs and
-keeps a model's state. A new one costs no more than giving an old one new outputs.
-"""
+"""Runs a CompiledModel, and sees that each output is the caller's own."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from openvino import _pyopenvino
 
 from tensorway.adapters.openvino import elements, integers
 from tensorway.adapters.openvino.backend import BACKEND, OpenVinoBackend, on_array
 from tensorway.adapters.openvino.ports import Ports
+from tensorway.adapters.openvino.requests import requests_of
 from tensorway.core import _native, dtypes, handoff, registry
 from tensorway.core._native import Exporter, View
 from tensorway.core.backend import BaseBackend
@@ -23,8 +19,6 @@ from tensorway.core.runtime import Runner
 from tensorway.core.shapes import Shape
 
 _ALIAS = Reason("the model returns one of its inputs, or one tensor twice", "output", asked=True)
-# The Python subclasses add a dispatcher that casts and copies inputs silently, and doubles a small call.
-_new_request = _pyopenvino.CompiledModel.create_infer_request
 
 
 class _Feed(OpenVinoBackend):
@@ -45,7 +39,7 @@ _FEEDS = {dtype: _Feed(dtype) for dtype in dtypes.ALL}
 
 class RequestRunner(Runner):
     def __init__(self, compiled: Any, ports: Ports, model: Any = None) -> None:
-        self._compiled = compiled
+        self._requests = requests_of(compiled)
         self.inputs, self.outputs = ports.inputs, ports.outputs
         self.positional = tuple(each.name for each in self.inputs)
         self._slots = [
@@ -89,8 +83,7 @@ class RequestRunner(Runner):
             else:
                 tensors[slot] = value
                 taken.add(_address(value.data))
-        request = _new_request(self._compiled)
-        # Outputs are set first: an input may name the same tensor, and the later setting wins.
+        buffers = {}
         for name, view in into.items() if into else ():
             taken.add(view.address)
             if (
@@ -99,8 +92,8 @@ class RequestRunner(Runner):
                 and name not in self._echoes
                 and not reasons_for(view, BACKEND.refuses)
             ):
-                request.set_output_tensor(self._indices[name], BACKEND.receive(view))
-        request.infer(tensors, True, False)  # share_outputs, decode_strings
+                buffers[self._indices[name]] = BACKEND.receive(view)
+        request = self._requests.run(tensors, buffers)
 
         positions = self._indices if names is None else {name: at for at, name in enumerate(names)}
         results = []
