@@ -30,7 +30,7 @@ class Scattered:
     gather: Callable[[np.ndarray[Any, Any]], object]
     """Writes the elements into a dense array of that shape and dtype."""
     done: View | None = None
-    """The copy, if it had to be made to learn the shape."""
+    """What a plugin gave after it had made a copy. That copy may have been of something else."""
 
 
 @dataclass(slots=True)
@@ -41,7 +41,7 @@ class Borrowed:
     backend: BaseBackend[Any] | None
     view: View
     scattered: Scattered | None = None
-    """If set, the view is new memory that holds nothing until `gather` has run."""
+    """If set and not `done`, the view is new memory that holds nothing until `gather` has run."""
 
     def gather(self) -> None:
         if self.scattered and self.scattered.done is None:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from tensorway.core import _native, pickling
 from tensorway.core.errors import CopyRequiredError
 from tensorway.core.reasons import Reason, size_in_words
 
+T = TypeVar("T")
 Request = tuple[object, object, object, object]
 """The arguments of a call that copies, under which `_native.replay` repeats it."""
 FORBIDS, TRACES = 1, 2
@@ -76,15 +78,12 @@ def trace_copies() -> Iterator[list[Copy]]:
         yield scope.copies
 
 
-@contextmanager
-def apart() -> Iterator[list[Copy]]:
-    """Collects copies that no block of the caller's sees, for code that then accounts for them itself."""
-    outer, scope = _SCOPES.get(), _Scope(forbids=False)
-    _set((scope,))
-    try:
-        yield scope.copies
-    finally:
-        _set(outer)
+def apart(function: Callable[..., T], *arguments: object) -> tuple[T, list[Copy]]:
+    """Its result and its copies, which no block of the caller's sees: the caller accounts for them."""
+    scope = _Scope(forbids=False)
+    context = copy_context()  # so there is nothing to restore, which an interrupt could cut short
+    context.run(_set, (scope,))
+    return context.run(function, *arguments), scope.copies
 
 
 def check(target: str, reasons: Sequence[Reason], nbytes: int, copy: bool | None = None) -> None:

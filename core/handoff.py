@@ -240,10 +240,11 @@ def _add_copies(decision: Plan[Any], forced: Reason | None) -> None:
     others: list[tuple[Reason, int]] = []
     if source.scattered:
         others.append((source.scattered.reason, source.view.buffer.size))
-    if view.size and (rebuilt := decision.target.rebuilds(dtype)):
+    gathers = source.scattered and source.scattered.done is None
+    if rebuilt := decision.target.rebuilds(dtype) if view.size else None:
         others.append((rebuilt, view.size * dtype.numpy.itemsize))
     if forced and not (move and move.asked):
-        if others or move:  # which makes new memory already
+        if gathers or rebuilt or move:  # which makes new memory already
             others.append((forced, 0))
         else:
             decision.reasons.append(forced)

@@ -69,8 +69,7 @@ class PluginBackend(BaseBackend[Any]):
             return False  # a stranger's value must not suffer for it
 
     def borrow(self, value: Any) -> View | Scattered:
-        with copies.apart() as made:
-            tensor = self._call("to_tensor", value)
+        tensor, made = copies.apart(self._call, "to_tensor", value)
         if not isinstance(tensor, Tensor):
             raise PluginError(f"{self.label} gave a {type_name(tensor)} from to_tensor, not a Tensor")
         view = View(tensor)

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
+from threading import RLock
 from typing import TYPE_CHECKING, Any
 
 from tensorway.core.errors import PluginError, gist
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 GROUP = "tensorway.backends"
 
 _LOADED: dict[str, PluginBackend] = {}
+_MAKING: dict[str, RLock] = {}
 _LOADING: ContextVar[tuple[str, ...]] = ContextVar("tensorway_loading_plugins", default=())
 _NOT_PLUGINS = sys.stdlib_module_names | {"__main__", "numpy", "tensorway"}
 
@@ -67,7 +70,7 @@ def loaded() -> list[PluginBackend]:
 
 def named(name: str) -> PluginBackend | None:
     if name not in _LOADED and name in installed():
-        _add(_load(name))
+        _load(name)
     return _LOADED.get(name)
 
 
@@ -93,17 +96,25 @@ def check_name(name: str) -> Entry:
     return entry
 
 
-def _load(name: str) -> PluginBackend:
+def _load(name: str) -> None:
     entry = check_name(name)
     token = _LOADING.set((*_LOADING.get(), name))
     try:
         with _loading(entry.label):
-            plugin = wrap(entry.point.load(), entry.label, entry.packages)
+            # Parents first, or the import locks cross with those of a thread that imports the package.
+            for module in accumulate(entry.point.module.split("."), "{}.{}".format):
+                importlib.import_module(module)
+            given = entry.point.load()
+        with _MAKING.setdefault(name, RLock()):  # a backend may open a device, so only one is made
+            if name not in _LOADED:
+                plugin = wrap(given, entry.label, entry.packages)
+                if plugin.name != name:
+                    raise PluginError(
+                        f"{entry.label} calls itself {plugin.name!r}. The two names must agree."
+                    )
+                _add(plugin)
     finally:
         _LOADING.reset(token)
-    if plugin.name != name:
-        raise PluginError(f"{entry.label} calls itself {plugin.name!r}. The two names must agree.")
-    return plugin
 
 
 @contextmanager

@@ -147,8 +147,7 @@ def from_python(value: Any, wanted: DType | None = None, cuts: bool = True) -> n
     if any(is_masked(kind) for kind in kinds):
         raise UnsupportedError("the list holds masked arrays, whose masks would be lost. Fill them first.")
     if not all(issubclass(kind, int | float | complex | np.generic | np.ndarray) for kind in kinds):
-        with copies.apart():  # the list is copied in any case
-            value = _with_arrays(value)
+        value, _ = copies.apart(_with_arrays, value)  # the list is copied in any case
     try:
         array = np.array(value)
     except ValueError as error:

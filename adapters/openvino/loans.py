@@ -5,38 +5,38 @@ keeps shared memory alive: a region of it, or the alias that a request gives bac
 """
 
 import weakref
-from collections.abc import Callable
+from functools import partial
+from threading import RLock
 
 from tensorway.core._native import Storage
+
+_Filed = dict[int, tuple[Storage, object]]
+
+
+def _file(loans: _Filed, tensor: object, storage: Storage) -> None:
+    # The callback runs no Python, in which an interrupt would leave the loan to the id's next owner.
+    loans[id(tensor)] = storage, weakref.ref(tensor, partial(loans.pop, id(tensor)))
 
 
 class Loans:
     def __init__(self) -> None:
-        self._by_tensor: dict[int, tuple[Storage, object]] = {}
+        self._by_tensor: _Filed = {}
         # A Storage of under 2**scale bytes is filed by its address in those units, so whatever it holds
         # lies in that cell or in the next.
-        self._by_cell: dict[tuple[int, int], dict[int, Storage]] = {}
+        self._by_cell: dict[tuple[int, int], _Filed] = {}
         self._scales: tuple[int, ...] = ()
+        self._adding = RLock()
 
     def add(self, tensor: object, storage: Storage) -> None:
         """Notes the loan until the tensor is gone."""
-        key, scale = id(tensor), storage.size.bit_length() | 3
-        cell = (scale, storage.address >> scale)
-        if scale not in self._scales:
-            self._scales += (scale,)
-        self._by_tensor[key] = (storage, weakref.ref(tensor, self._ending(key, cell)))
-        while key not in self._by_cell.get(cell, ()):  # another thread drops a cell when its last loan ends
-            self._by_cell.setdefault(cell, {})[key] = storage
-
-    def _ending(self, key: int, cell: tuple[int, int]) -> Callable[[object], None]:
-        def end(_: object) -> None:
-            loans = self._by_cell.get(cell, {})
-            loans.pop(key, None)
-            if not loans:
-                self._by_cell.pop(cell, None)
-            del self._by_tensor[key]
-
-        return end
+        scale = storage.size.bit_length() | 3
+        with self._adding:
+            if scale not in self._scales:
+                self._scales += (scale,)
+            if len(self._by_cell) > 2 * len(self._by_tensor) + 64:
+                self._by_cell = {cell: loans for cell, loans in self._by_cell.copy().items() if loans}
+            _file(self._by_tensor, tensor, storage)
+            _file(self._by_cell.setdefault((scale, storage.address >> scale), {}), tensor, storage)
 
     def to(self, tensor: object) -> Storage | None:
         """What was lent to this very tensor."""
@@ -49,7 +49,7 @@ class Loans:
         for scale in self._scales:
             for unit in (start >> scale, (start >> scale) - 1):
                 if loans := self._by_cell.get((scale, unit)):
-                    for storage in loans.copy().values():  # a loan may end at any moment
+                    for storage, _ in loans.copy().values():  # a loan may end at any moment
                         if storage.address <= start and end <= storage.address + storage.size:
                             if not storage.readonly:
                                 return storage

@@ -39,7 +39,8 @@ _FEEDS = {dtype: _Feed(dtype) for dtype in dtypes.ALL}
 
 class RequestRunner(Runner):
     def __init__(self, compiled: Any, ports: Ports, model: Any = None) -> None:
-        self._requests = requests_of(compiled)
+        graph = compiled.get_runtime_model()
+        self._requests = requests_of(compiled, _is_dynamic(graph))
         self.inputs, self.outputs = ports.inputs, ports.outputs
         self.positional = tuple(each.name for each in self.inputs)
         self._slots = [
@@ -62,7 +63,7 @@ class RequestRunner(Runner):
         }
         self._indices = {each.name: index for index, each in enumerate(self.outputs)}
         by_slot = {slot: name for name, slot in ports.slots.items()}
-        wires = _wires(compiled)
+        wires = _wires(graph)
         self._echoes = {name: by_slot[wires[at]] for name, at in self._indices.items() if at in wires}
         self._as_array = {each.name for each in self.outputs if each.dtype in dtypes.NUMPY_OWN}
 
@@ -118,12 +119,16 @@ class RequestRunner(Runner):
         return positions, results
 
 
-def _wires(compiled: Any) -> dict[int, int]:
+def _is_dynamic(graph: Any) -> bool:
+    """In OpenVINO 2026.5 the graph's own is_dynamic fails on a node that has no output."""
+    return any(port.partial_shape.is_dynamic for node in graph.get_ops() for port in node.outputs())
+
+
+def _wires(graph: Any) -> dict[int, int]:
     """The input that each output is, by index, where compiling has left nothing between them.
 
     In OpenVINO 2026.5 the next call frees such an output if its shape is dynamic, even from another request.
     """
-    graph = compiled.get_runtime_model()
     slots = {node.get_instance_id(): slot for slot, node in enumerate(graph.get_parameters())}
     sources = (node.input_value(0).node.get_instance_id() for node in graph.get_results())
     return {index: slots[source] for index, source in enumerate(sources) if source in slots}

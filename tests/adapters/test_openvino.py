@@ -13,6 +13,7 @@ import tensorway as tw
 from tensorway.testing import CHECKS, check_backend
 
 from support import run_python
+from support.interrupts import interrupted_everywhere
 from support.openvino_values import DTYPES, ELEMENTS, address, converted, make, numpy_dtype, read
 
 
@@ -179,6 +180,18 @@ def test_a_remote_tensor_is_refused():
     # A real one needs a GPU; its class is all that is looked at.
     with pytest.raises(tw.UnsupportedError, match="not in the host's memory"):
         tw.as_tensor(ov.RemoteTensor.__new__(ov.RemoteTensor))
+
+
+def test_an_interrupt_leaves_no_loan_behind():
+    sources = []
+
+    def lend_and_drop():
+        source = grid()
+        sources.append(weakref.ref(source))
+        tw.convert(source, "openvino")
+
+    for _ in interrupted_everywhere(lend_and_drop):
+        assert sources[-1]() is None
 
 
 def test_the_interpreter_exits_cleanly_with_memory_on_loan():

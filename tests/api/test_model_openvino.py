@@ -2,10 +2,7 @@
 
 import gc
 import pickle
-import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -17,7 +14,6 @@ from onnx import TensorProto, helper, numpy_helper
 from openvino import opset13 as ops
 
 import tensorway as tw
-from tensorway.adapters.openvino import requests
 
 from support import models
 from support.models import FLOAT, INT64, STRING, node, tensor
@@ -271,65 +267,6 @@ def test_neither_the_model_nor_its_outputs_keep_an_input_or_a_buffer_alive():
     del x, buffer
     assert [each() for each in alive] == [None, None]
     assert kept.tolist() == [1, 2, 3]
-
-
-def test_threads_get_their_own_results():
-    model = load(models.unary("Neg"))
-    inputs = [np.full(1 + number % 7, number, np.float32) for number in range(300)]
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(model, inputs))
-    assert [each.y.tolist() for each in results] == [(-each).tolist() for each in inputs]
-
-
-class Watched:
-    """Stands in for the maker of requests. Its real requests stay long enough in a run to be met there."""
-
-    def __init__(self, monkeypatch):
-        self.running, self.made_beside, self.ran_beside = set(), [], []
-        self.make = requests._new_request
-        monkeypatch.setattr(requests, "_new_request", self)
-
-    def __call__(self, compiled):
-        self.made_beside.append(len(self.running))
-        request = self.make(compiled)
-
-        def infer(*arguments):
-            self.ran_beside.append(len(self.running))
-            self.running.add(request)
-            try:
-                time.sleep(0.002)
-                request.infer(*arguments)
-            finally:
-                self.running.remove(request)
-
-        return SimpleNamespace(infer=infer, get_output_tensor=request.get_output_tensor)
-
-
-def test_threads_run_together_but_make_no_request_beside_a_run(monkeypatch):
-    """The crash that would follow is too rare to wait for in a test."""
-    watched = Watched(monkeypatch)
-    compiled = ov.Core().compile_model(native(models.unary("Neg")), "CPU", EXACT | {"NUM_STREAMS": 2})
-    both = [tw.Model(compiled), tw.Model(compiled)]
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda number: both[number % 2](floats(number)).y.item(), range(200)))
-    assert results == [-number for number in range(200)]
-    assert set(watched.made_beside) == {0}
-    assert max(watched.ran_beside) > 0
-
-
-def test_a_lone_caller_leaves_no_spare_request(monkeypatch):
-    watched, model = Watched(monkeypatch), load(models.unary("Neg"))
-    for _ in range(3):
-        model(floats(1))
-    assert len(watched.made_beside) == 3
-
-
-def test_a_failed_run_holds_up_no_later_call():
-    x = ops.parameter([-1], ov.Type.f32)
-    model = tw.Model(ov.Model([ops.reshape(x, ops.constant(np.array([2, -1])), False)], [x]))
-    with pytest.raises(tw.ModelError):
-        model(floats(1, 2, 3))
-    assert model(floats(1, 2))[0].tolist() == [[1], [2]]
 
 
 def test_a_stateful_model_starts_afresh_on_each_call():

@@ -13,6 +13,7 @@ from tensorway.testing import CHECKS, check_backend
 
 from support import run_python
 from support.agreement import converted
+from support.interrupts import interrupted_everywhere
 
 EXAMPLE = Path(__file__).parents[2] / "examples/plugin"
 
@@ -139,6 +140,33 @@ def test_a_plugin_may_use_tensorway_while_it_is_imported(site):
     assert run(site, "print(tw.as_tensor(tw.convert(np.ones(1), 'eager')).tolist())") == ["[1.0]"]
 
 
+def test_threads_that_meet_a_plugin_together_make_one_backend(site):
+    slow = "import time\nmade = []\nBackend.__init__ = lambda _: made.append(time.sleep(0.1))"
+    install(site, "slow", "slow = slow:Backend", PLUGIN + slow)
+    code = """
+        import concurrent.futures, slow
+        with concurrent.futures.ThreadPoolExecutor(4) as pool:
+            print(len(set(pool.map(tw.backend, ["slow"] * 4))), len(slow.made))
+    """
+    assert run(site, code) == ["1 1"]
+
+
+def test_a_plugin_loads_while_another_thread_imports_its_package(site):
+    install(site, "duo", "duo = duo.backend:Backend")
+    (site / "duo").mkdir()
+    (site / "duo/backend.py").write_text("from . import time" + PLUGIN + "Backend.name = 'duo'")
+    pause = "import __main__, time; __main__.begun.set(); time.sleep(0.5)\n"
+    (site / "duo/__init__.py").write_text(pause + "from duo.backend import Backend")
+    code = """
+        import concurrent.futures, threading
+        begun = threading.Event()
+        package = concurrent.futures.ThreadPoolExecutor().submit(__import__, "duo")
+        begun.wait()
+        print(tw.backend("duo").name, package.result().Backend.name)
+    """
+    assert run(site, code) == ["duo duo"]
+
+
 class Box:
     def __init__(self, array):
         self.array = array
@@ -258,6 +286,27 @@ def test_a_copy_that_a_plugin_makes_is_reported_and_never_written_to():
         assert converted(value, "numpy", "producer_copy").tolist() == [0, 1, 2]
         with pytest.raises(tw.ArgumentError, match=r"plugin copies it \(its byte order"):
             tw.zeros(3).copy_to(value)
+
+
+@pytest.mark.parametrize("target", ["numpy", "torch", "tensorway", "box"])
+def test_a_plugins_copy_of_something_else_does_not_replace_the_one_that_was_asked_for(target):
+    class Busy(Sound):
+        def to_tensor(self, value):
+            tw.as_tensor([0.0])
+            return super().to_tensor(value)
+
+    with plugins.trying(plugins.wrap(Busy, "box", set())):
+        value = Box(np.zeros(3))
+        result = tw.convert(value, target, copy=True)
+        value.array[:] = 1
+        assert tw.as_tensor(result).tolist() == [0, 0, 0]
+
+
+def test_no_copies_holds_wherever_a_plugins_hand_off_is_interrupted():
+    with plugins.trying(plugins.wrap(Sound, "box", set())), tw.no_copies():
+        for _ in interrupted_everywhere(lambda: tw.convert(Box(np.zeros(3)), "numpy")):
+            with pytest.raises(tw.CopyRequiredError):
+                tw.convert(np.zeros(3)[::-1], "box")
 
 
 def test_the_suite_needs_no_test_runner():
