@@ -1,6 +1,5 @@
 """Arrow's arrays: of numbers, of fixed-size lists, and of fixed-shape tensors."""
 
-import weakref
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -9,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from tensorway.core import _native, dtypes, sources
-from tensorway.core._native import Exporter, Importer, Storage, Trait, View
+from tensorway.core._native import Exporter, Importer, Trait, View
 from tensorway.core.backend import BaseBackend
 from tensorway.core.borrowing import Scattered
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import DeviceError, ExchangeError, UnsupportedError, gist
+from tensorway.core.marks import Marks, mark
 from tensorway.core.reasons import Reason
 from tensorway.core.shapes import ENCODINGS, Shape
 
@@ -45,7 +45,7 @@ _ADVICE = (
 )
 
 # An array takes no attributes, so the Storage under each that `adopt` made is noted here, by the array's id.
-_ADOPTED: dict[int, tuple[Storage, object]] = {}
+_ADOPTED: Marks = {}
 
 
 class _Row(NamedTuple):
@@ -183,7 +183,7 @@ def _adopt(view: View) -> Any:
         kind = pa.fixed_shape_tensor(kind, shape)
         array = kind.wrap_array(pa.Array.from_buffers(kind.storage_type, length, [None], 0, 0, [array]))
     if view.dtype is not dtypes.bool:
-        _ADOPTED[id(array)] = view.buffer, weakref.ref(array, partial(_ADOPTED.pop, id(array)))
+        mark(_ADOPTED, array, view.buffer)
     return array
 
 

@@ -31,9 +31,6 @@ class _AnyConsumer(BaseBackend[View]):
     def receive(self, view: View, writes: bool = True) -> View:
         return view
 
-    def admit(self, view: View, writes: bool) -> None:
-        """`export` knows the stream."""
-
     def reaches(self, device: Device) -> bool:
         return True
 

@@ -43,7 +43,7 @@ class DType:
 
 ALL: list[DType] = []
 _BY_NAME: dict[str, DType] = {}
-_BY_NUMBER: dict[int, DType] = {}
+BY_NUMBER: dict[int, DType] = {}
 _BY_NUMPY: dict[np.dtype[Any], DType] = {}
 
 
@@ -51,7 +51,7 @@ def _define(name: str, bits: int, dlpack_code: int, onnx: int, onnx_name: str, *
     new = DType(name, bits, np.dtype(getattr(ml_dtypes, name, name)), onnx)
     ALL.append(new)
     _BY_NAME.update(dict.fromkeys((name, f"tensor({onnx_name})", *aliases), new))
-    _BY_NUMBER[onnx] = _BY_NUMPY[new.numpy] = new
+    BY_NUMBER[onnx] = _BY_NUMPY[new.numpy] = new
     _native.define_dtype(new, dlpack_code, bits, new.numpy)
     return new
 
@@ -94,7 +94,7 @@ def _find(value: object) -> DType | None:
     if isinstance(value, str):
         return _BY_NAME.get(value.lower())
     if isinstance(value, int | np.integer):
-        return None if isinstance(value, builtins.bool) else _BY_NUMBER.get(int(value))
+        return None if isinstance(value, builtins.bool) else BY_NUMBER.get(int(value))
     if isinstance(value, np.dtype | type):
         try:
             return _BY_NUMPY.get(np.dtype(value).newbyteorder("="))

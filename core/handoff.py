@@ -84,7 +84,7 @@ class Plan(Generic[Native]):
             _, view = move.carry(view, source.value if view is source.view else None)
             move = None
         if self.rewrite:
-            where = CPU if view.device.on_host else drivers.processor(view.device)
+            where = placement.home(view)
             if move and _pins(view, move):
                 where, move = move.device, None
             value, view, loops = self._rewritten(view, where, move)

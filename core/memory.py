@@ -14,7 +14,6 @@ from tensorway.core import (
     borrowing,
     containers,
     device,
-    drivers,
     dtypes,
     pickling,
     placement,
@@ -61,11 +60,6 @@ class Requirements:
         return self.info.mem_size
 
 
-def home(view: View) -> Device:
-    """Where new memory for the view's values goes. That for pinned memory is ordinary."""
-    return CPU if view.device.on_host else drivers.processor(view.device)
-
-
 def allocatable(size: int) -> int:
     if size > _MAX_BYTES:
         raise OutOfMemoryError(f"cannot allocate {size} bytes")
@@ -80,7 +74,7 @@ def _new_bytes(size: int, where: Device, alignment: int, zeroed: bool, like: Vie
     if isinstance(move, placement.FrameworkMove):  # which allocates at an alignment of its own choosing
         _, block = move.carry(_new_bytes(size + alignment, CPU, 1, zeroed=True))
     else:
-        stream = Stream(where) if like is None or home(like) != where else streams.beside(like)
+        stream = Stream(where) if like is None or placement.home(like) != where else streams.beside(like)
         if alignment <= _DRIVER_ALIGNMENT:
             return transfers.new_bytes(size, stream, zeroed)
         block = transfers.new_bytes(size + alignment, stream, zeroed=True)

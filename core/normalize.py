@@ -15,7 +15,7 @@ from tensorway.core import (
     drivers,
     dtypes,
     handoff,
-    memory,
+    placement,
     programs,
     registry,
     shapes,
@@ -126,7 +126,7 @@ def _normalize(x: object, recipe: _Recipe, out: object) -> Any:
         target.require(recipe.dtype, shape)
         encoding = handoff.encoding_for(recipe.dtype, target)
         result, destination = transfers.fresh(
-            shape, recipe.dtype, encoding, memory.home(source), source, target
+            shape, recipe.dtype, encoding, placement.home(source), source, target
         )
         _native.describe(destination, meanings.with_layout(None, labels))
     else:

@@ -98,10 +98,14 @@ class FrameworkMove(Move):
         self.carrier.assign(self.carrier.receive(destination), self.carrier.receive(view))
 
 
+def home(view: View) -> Device:
+    """Where new memory for the view's values goes. That for pinned memory is ordinary."""
+    return CPU if view.device.on_host else drivers.processor(view.device)
+
+
 def dense_copy(view: View) -> View:
     """The stored elements, dense and with no encoding, where they lie."""
-    where = CPU if view.device.on_host else drivers.processor(view.device)
-    _, dense = transfers.fresh(view.shape, view.dtype, 0, where, view)
+    _, dense = transfers.fresh(view.shape, view.dtype, 0, home(view), view)
     _native.describe(dense, view._meaning)
     transfers.run(programs.for_storage(view, dense), view, dense)
     return dense

@@ -13,6 +13,7 @@ from itertools import accumulate
 from threading import RLock
 from typing import TYPE_CHECKING, Any
 
+from tensorway.core import registry
 from tensorway.core.errors import PluginError, gist
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ def owner(value: object) -> PluginBackend | None:
     packages = packages_of(value) - _NOT_PLUGINS
     for name, entries in installed().items() if packages else ():
         # A plugin may call tensorway while it is being imported.
-        if name in _LOADING.get() or _registry().is_built_in(name):
+        if name in _LOADING.get() or registry.is_built_in(name):
             continue
         if any(packages & each.packages for each in entries):
             named(name)
@@ -91,7 +92,7 @@ def check_name(name: str) -> Entry:
     entry, *others = installed()[name]
     if others:
         raise PluginError(f"{entry.label} and {others[0].label} have the same name. Uninstall one of them.")
-    if _registry().is_built_in(name):
+    if registry.is_built_in(name):
         raise PluginError(f"{entry.label} is ignored: that is the name of one of tensorway's own backends")
     return entry
 
@@ -137,13 +138,13 @@ def wrap(given: Any, label: str, packages: set[str]) -> PluginBackend:
 
 def _add(plugin: PluginBackend) -> None:
     _LOADED.setdefault(plugin.name, plugin)
-    _registry().forget_types()
+    registry.forget_types()
 
 
 @contextmanager
 def trying(plugin: PluginBackend) -> Iterator[None]:
     """Makes a backend that is not installed known for a while."""
-    if _registry().is_built_in(plugin.name):
+    if registry.is_built_in(plugin.name):
         raise PluginError(f"{plugin.name!r} is the name of one of tensorway's own backends")
     before = _LOADED.pop(plugin.name, None)
     _add(plugin)
@@ -151,10 +152,6 @@ def trying(plugin: PluginBackend) -> Iterator[None]:
         yield
     finally:
         del _LOADED[plugin.name]
-        _registry().forget_types()
+        registry.forget_types()
         if before:
             _add(before)
-
-
-def _registry() -> Any:
-    return importlib.import_module("tensorway.core.registry")

@@ -9,6 +9,7 @@ from tensorway.core import (
     dtypes,
     handoff,
     memory,
+    placement,
     registry,
     shapes,
     sources,
@@ -59,12 +60,12 @@ def _laid_out(given: View, info: TensorInfo, where: Device | None) -> View:
         reasons.append(
             Reason(f"its byte strides are {given.stride}, and the info's are {info.stride}", "stride")
         )
-    if where not in (None, given.device, memory.home(given)):
+    if where not in (None, given.device, placement.home(given)):
         reasons.append(Reason(f"it moves from {given.device} to {where}", "device", asked=True))
     if not reasons:
         return memory.place(given, info)
     copies.check("the info", reasons, info.nbytes)
-    fresh = memory.allocate(info, where or memory.home(given), like=given)
+    fresh = memory.allocate(info, where or placement.home(given), like=given)
     writes.copy_to(
         given, writes.writable(registry.backend("tensorway").adopt(memory.place(fresh, want))), reasons
     )
@@ -77,7 +78,7 @@ def astype(tensor: View, dtype: DTypeLike, convert: bool, quant: Quant | None) -
     if quant is not None:
         info = info.replace(quant=quant)
     if not handoff.flag(convert, "convert"):
-        return memory.allocate(info, memory.home(source), like=source)
+        return memory.allocate(info, placement.home(source), like=source)
     return writes.converted(tensor, source, info, ("Tensor.astype", dtype, quant, True))
 
 
@@ -87,7 +88,7 @@ def clone(source: View, auto_copy: bool) -> View:
     senseless = overlaps(info) or (
         info.is_contiguous and not source._info and info.mem_size > source.buffer.size
     )
-    fresh = memory.allocate(info.ascontiguous() if senseless else info, memory.home(source), like=source)
+    fresh = memory.allocate(info.ascontiguous() if senseless else info, placement.home(source), like=source)
     if handoff.flag(auto_copy, "auto_copy"):
         writes.copy_to(source, fresh, writes.called("Tensor.clone"))
     return fresh

@@ -72,11 +72,11 @@ def write(
         placement.by_framework(CPU, destination.device).assign(staged, destination)
         copies.record(why, destination.nbytes)
         return None
-    loops, place = planner(source, destination), memory.home(destination)
+    loops, place = planner(source, destination), placement.home(destination)
     if shapes.overlap(source, destination):
         source = placement.dense_copy(source)
         copies.record([_OVERLAP], source.nbytes)
-    if memory.home(source) == place:
+    if placement.home(source) == place:
         pass
     elif loops.is_plain_copy and type(placement.find(source.device, place)) is placement.Move:
         transfers.copy(source, destination)
@@ -140,7 +140,7 @@ def into(
 
 def converted(tensor: View, source: View, info: TensorInfo, request: Request) -> View:
     """New dense memory, on the source's device, with its values. `source` is the tensor, or it relabelled."""
-    fresh = memory.allocate(info, memory.home(source), filled=True, like=source)
+    fresh = memory.allocate(info, placement.home(source), filled=True, like=source)
     _native.describe(fresh, info._meaning)
     if program := cast_to(source, fresh, called(str(request[0]))):
         _native.remember(

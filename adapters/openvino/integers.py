@@ -56,7 +56,7 @@ def _limit(node: Any) -> Limit:
     return _INT32
 
 
-def input_limits(inputs: Iterable[tuple[str, int, DType | None]], model: Any = None) -> dict[str, Limit]:
+def input_limits(inputs: Iterable[tuple[str, int, DType]], model: Any = None) -> dict[str, Limit]:
     """By name, from each input's name, index and dtype. A compiled model has no graph to show."""
     limits = {
         name: (_INT32 if model is None else _limit(model.get_parameters()[slot]), dtype)

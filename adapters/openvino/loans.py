@@ -4,26 +4,18 @@ An ov.Tensor takes no attribute that could name its Storage. And in OpenVINO 202
 keeps shared memory alive: a region of it, or the alias that a request gives back, does not.
 """
 
-import weakref
-from functools import partial
 from threading import RLock
 
 from tensorway.core._native import Storage
-
-_Filed = dict[int, tuple[Storage, object]]
-
-
-def _file(loans: _Filed, tensor: object, storage: Storage) -> None:
-    # The callback runs no Python, in which an interrupt would leave the loan to the id's next owner.
-    loans[id(tensor)] = storage, weakref.ref(tensor, partial(loans.pop, id(tensor)))
+from tensorway.core.marks import Marks, mark
 
 
 class Loans:
     def __init__(self) -> None:
-        self._by_tensor: _Filed = {}
+        self._by_tensor: Marks = {}
         # A Storage of under 2**scale bytes is filed by its address in those units, so whatever it holds
         # lies in that cell or in the next.
-        self._by_cell: dict[tuple[int, int], _Filed] = {}
+        self._by_cell: dict[tuple[int, int], Marks] = {}
         self._scales: tuple[int, ...] = ()
         self._adding = RLock()
 
@@ -35,8 +27,8 @@ class Loans:
                 self._scales += (scale,)
             if len(self._by_cell) > 2 * len(self._by_tensor) + 64:
                 self._by_cell = {cell: loans for cell, loans in self._by_cell.copy().items() if loans}
-            _file(self._by_tensor, tensor, storage)
-            _file(self._by_cell.setdefault((scale, storage.address >> scale), {}), tensor, storage)
+            mark(self._by_tensor, tensor, storage)
+            mark(self._by_cell.setdefault((scale, storage.address >> scale), {}), tensor, storage)
 
     def to(self, tensor: object) -> Storage | None:
         """What was lent to this very tensor."""

@@ -10,8 +10,6 @@ from tensorway.core import dtypes
 from tensorway.core.errors import ModelError, UnsupportedError
 from tensorway.core.runtime import ValueInfo
 
-_ONNX_DTYPES = {each.onnx: each for each in dtypes.ALL}
-
 
 @dataclass(frozen=True, slots=True)
 class Ports:
@@ -50,7 +48,7 @@ def of_onnx(model: Any, header: Header) -> Ports:
 
 
 def _declared(value: Declared, port: Any) -> ValueInfo:
-    dtype = _ONNX_DTYPES.get(value.element)
+    dtype = dtypes.BY_NUMBER.get(value.element)
     if port is None:
         if dtype is None:
             raise UnsupportedError(f"the input {value.name!r} is no tensor of numbers. Use runtime='ort'.")

@@ -42,12 +42,9 @@ def _loading(what: str) -> Iterator[None]:
 
 def read_onnx(source: str | bytes) -> tuple[Any, Header]:
     """The header comes first, as OpenVINO would try its readers of other formats on what is not ONNX."""
-    if isinstance(source, bytes):
-        with _loading(f"these {len(source)} bytes as an ONNX model"):
-            header = Header(source)
-            return core().read_model(source), header
-    with _loading(f"{source!r} as an ONNX model"):
-        header = Header(Path(source).read_bytes())
+    what = f"these {len(source)} bytes" if isinstance(source, bytes) else repr(source)
+    with _loading(f"{what} as an ONNX model"):
+        header = Header(source if isinstance(source, bytes) else Path(source).read_bytes())
         return core().read_model(source), header
 
 

@@ -43,16 +43,12 @@ class RequestRunner(Runner):
         self._requests = requests_of(compiled, _is_dynamic(graph))
         self.inputs, self.outputs = ports.inputs, ports.outputs
         self.positional = tuple(each.name for each in self.inputs)
-        self._slots = [
-            (each.name, ports.slots[each.name], elements.TYPES[each.dtype])
-            for each in self.inputs
-            if each.dtype and each.name in ports.slots
-        ]
         used = [
             (each.name, ports.slots[each.name], each.dtype)
             for each in self.inputs
-            if each.name in ports.slots
+            if each.dtype and each.name in ports.slots
         ]
+        self._slots = [(name, slot, elements.TYPES[dtype]) for name, slot, dtype in used]
         self._limits = integers.input_limits(used, model)
         known = {length for each in self.inputs for length in each.shape or ()} - {None}
         # OpenVINO 2026.5 writes a smaller result into a larger buffer, before anything can object.

@@ -107,17 +107,13 @@ class OrtBackend(BaseBackend[Any]):
     def adopt(self, view: View) -> Any:
         if view.dtype in _DLPACK_DTYPES:
             return self.exporter.adopt(view)
-        if not view.device.on_host:  # bool, which older releases take as flagged bytes
-            value = OrtValue(
-                capi.OrtValue.from_dlpack(
-                    _native.to_capsule(_native.review(view, view.shape, dtypes.uint8)), True
-                )
-            )
-            setattr(value, _native.MARK, view.buffer)
-            return value
-        # This constructor reads only the array's address and shape, and these dtypes are at most a byte wide.
-        stand_in = _native.review(view, view.shape, dtypes.uint8, [0] * view.rank)
-        value = OrtValue.ortvalue_from_numpy_with_onnx_type(_native.to_ndarray(stand_in), view.dtype.onnx)
+        if view.device.on_host:
+            # This constructor reads only the array's address and shape. These dtypes are at most a byte wide.
+            stand_in = _native.review(view, view.shape, dtypes.uint8, [0] * view.rank)
+            value = OrtValue.ortvalue_from_numpy_with_onnx_type(_native.to_ndarray(stand_in), view.dtype.onnx)
+        else:  # bool, which older releases take as flagged bytes
+            capsule = _native.to_capsule(_native.review(view, view.shape, dtypes.uint8))
+            value = OrtValue(capi.OrtValue.from_dlpack(capsule, True))
         setattr(value, _native.MARK, view.buffer)
         return value
 

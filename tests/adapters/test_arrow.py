@@ -1,4 +1,3 @@
-import ctypes
 import datetime
 import decimal
 import itertools
@@ -14,7 +13,7 @@ from tensorway.testing import CHECKS, check_backend
 
 from support.agreement import converted
 from support.arrow_values import DTYPES, address, make, read
-from support.frameworks import assert_same, sample
+from support.frameworks import assert_same, poke_at, sample
 
 LINE = np.arange(120, dtype=np.int32)
 
@@ -48,7 +47,7 @@ def test_numbers_are_shared_both_ways(name, shape):
     ours, view = converted(array, "arrow"), converted(theirs, "numpy")
     assert ours.equals(theirs)
     array.reshape(-1).view(np.uint8)[0] ^= 1
-    ctypes.c_uint8.from_address(address(theirs)).value ^= 1
+    poke_at(address(theirs))
     assert_same(read(ours), array)
     assert_same(view, array)
 

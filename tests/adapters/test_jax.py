@@ -1,4 +1,3 @@
-import ctypes
 import sys
 import weakref
 
@@ -14,19 +13,12 @@ from tensorway.testing import CHECKS, check_backend
 
 from support import run_python
 from support.agreement import converted
-from support.frameworks import assert_same, sample
+from support.frameworks import assert_same, poke_at, sample
 from support.jax_values import DTYPES, SUB_BYTE, WIDE, address, make, read, x64
+from support.layouts import placed
 
 VALUES = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 add_one_in_place = jax.jit(lambda x: x + 1, donate_argnums=0)
-
-
-def placed(array, offset=0):
-    """A copy that starts this many bytes after a multiple of 64."""
-    raw = np.empty(array.nbytes + 128, np.uint8)
-    result = np.ndarray(array.shape, array.dtype, raw, -raw.ctypes.data % 64 + offset)
-    result[...] = array
-    return result
 
 
 @pytest.mark.parametrize("wide", [False, True])
@@ -44,7 +36,7 @@ def test_each_dtype_is_shared_both_ways(name):
         ours, view = converted(array, "jax"), converted(theirs, "numpy")
     assert_same(view, array)
     array.view(np.uint8)[0, 0] ^= 1
-    ctypes.c_uint8.from_address(address(theirs)).value ^= 1
+    poke_at(address(theirs))
     assert_same(read(ours), array)
     assert_same(view, array)
 

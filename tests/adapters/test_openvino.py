@@ -13,8 +13,9 @@ import tensorway as tw
 from tensorway.testing import CHECKS, check_backend
 
 from support import run_python
+from support.frameworks import np_dtype
 from support.interrupts import interrupted_everywhere
-from support.openvino_values import DTYPES, ELEMENTS, address, converted, make, numpy_dtype, read
+from support.openvino_values import DTYPES, ELEMENTS, address, converted, make, read
 
 
 def grid():
@@ -34,7 +35,7 @@ def test_an_element_type_names_its_dtype(name):
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0, 3), (1,), (3, 5)], ids=str)
 @pytest.mark.parametrize("name", DTYPES)
 def test_values_cross_both_ways_in_any_shape(name, shape):
-    array = np.resize(np.array([1, 2, 1, 1, 2, 2, 1]), shape).astype(numpy_dtype(name))
+    array = np.resize(np.array([1, 2, 1, 1, 2, 2, 1]), shape).astype(np_dtype(name))
     for found in (tw.convert(make(array), "numpy"), read(tw.convert(array, "openvino"))):
         assert (found.dtype, found.shape, found.tolist()) == (array.dtype, shape, array.tolist())
 
@@ -117,7 +118,7 @@ def test_a_region_of_lent_memory_is_shared_and_keeps_it_alive(begin, end):
 
 @pytest.mark.parametrize("name", ["float32", "bfloat16"])
 def test_a_gapped_region_of_unknown_memory_is_copied_and_all_three_say_so(name):
-    array = grid().astype(numpy_dtype(name))
+    array = grid().astype(np_dtype(name))
     parent = make(array)
     region = ov.Tensor(parent, [1, 1], [3, 4])
     assert tw.explain(region, "numpy").copies == 1

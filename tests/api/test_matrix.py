@@ -4,6 +4,7 @@ import pytest
 
 import tensorway as tw
 
+from support.agreement import converted_cell
 from support.frameworks import (
     HAS,
     SUB_BYTE,
@@ -54,29 +55,11 @@ def test_cell(source, layout, name, target):
         return
 
     copies = must_copy(source, layout, name, target)
-    explanation = tw.explain(x, target)
-    with tw.trace_copies() as trace:
-        result = tw.convert(x, target)
-
+    result, forced = converted_cell(x, target, copies, read, expected)
     assert isinstance(result, TYPES[target])
     assert not getattr(result, "requires_grad", False)
-    assert_same(read(result), expected)
-    assert explanation.copies is copies
-    assert [(each.reason, each.nbytes) for each in trace] == [
-        ("; ".join(explanation.reasons), explanation.nbytes)
-    ] * copies
     if copies:
         assert address(result) % 64 == 0
-        with pytest.raises(tw.CopyRequiredError, match="copy=None"):
-            tw.convert(x, target, copy=False)
-        with tw.no_copies(), pytest.raises(tw.CopyRequiredError, match="no_copies"):
-            tw.convert(x, target)
-    else:
-        with tw.no_copies():
-            assert_same(read(tw.convert(x, target, copy=False)), expected)
-
-    forced = tw.convert(x, target, copy=True)
-    assert_same(read(forced), expected)
     if expected.size:
         before = read(x).tobytes()
         poke(forced)

@@ -1,5 +1,7 @@
 """The rest of the matrix: every cell with JAX, OpenVINO or Arrow at either end."""
 
+from functools import partial
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import tensorway as tw
 
 from support import arrow_values, frameworks, jax_values, layouts, models, openvino_values
+from support.agreement import converted_cell
 from support.frameworks import SUB_BYTE, assert_same, poke_at, sample
 
 OTHERS = {"jax": jax_values, "openvino": openvino_values, "arrow": arrow_values}
@@ -41,12 +44,8 @@ def make(source, layout, name):
         value = OTHERS[source].make(sample(name, SHAPES[layout]))
         return value[1:] if layout == "offset" else value
     array = sample(name, layouts.ORT_SHAPES[layout] if source == "ort" else layouts.SHAPE)
-    if source == "numpy":  # on a 64-byte boundary, so that the cell does not depend on the allocator
-        memory = np.empty(array.nbytes + 64, np.uint8)
-        value = memory[-memory.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
-        value[...] = array
-    else:
-        value = frameworks.make(source, array)
+    # On a 64-byte boundary, so that the cell does not depend on the allocator.
+    value = layouts.placed(array) if source == "numpy" else frameworks.make(source, array)
     return layouts.LAYOUTS[source][layout][0](value)
 
 
@@ -100,28 +99,10 @@ def check_cell(source, layout, name, target):
         return
 
     copies = must_copy(source, layout, name, target, x)
-    explanation = tw.explain(x, target)
-    with tw.trace_copies() as trace:
-        result = tw.convert(x, target)
+    result, forced = converted_cell(x, target, copies, partial(read, target), expected)
     assert isinstance(result, TYPES[target])
-    assert_same(read(target, result), expected)
-    assert explanation.copies is copies
-    assert [(each.reason, each.nbytes) for each in trace] == [
-        ("; ".join(explanation.reasons), explanation.nbytes)
-    ] * copies
-    if copies:
-        with pytest.raises(tw.CopyRequiredError, match="copy=None"):
-            tw.convert(x, target, copy=False)
-        with tw.no_copies(), pytest.raises(tw.CopyRequiredError, match="no_copies"):
-            tw.convert(x, target)
-    else:
-        with tw.no_copies():
-            assert_same(read(target, tw.convert(x, target, copy=False)), expected)
-        if source in IMMUTABLE and target == "numpy" and expected.size:
-            assert not result.flags.writeable
-
-    forced = tw.convert(x, target, copy=True)
-    assert_same(read(target, forced), expected)
+    if not copies and source in IMMUTABLE and target == "numpy" and expected.size:
+        assert not result.flags.writeable
     if expected.size and not (source == "jax" and name in SUB_BYTE):
         poke_at(address(source, x) + (source == "arrow" and name == "bool"))  # a slice starts within byte 0
         assert_same(read(target, forced), expected)

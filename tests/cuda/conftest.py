@@ -43,7 +43,6 @@ def driver(_driver):
     with simulator.machine.lock:
         simulator.machine.finish(simulator.machine.everything())
         faults, simulator.machine.faults = simulator.machine.faults, []
-        simulator.machine.calls.clear()
     assert not faults
 
 

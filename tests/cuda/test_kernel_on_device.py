@@ -12,16 +12,13 @@ from tensorway.core.borrowing import Borrowed
 
 from support import gpu
 from support.frameworks import COMPLEX, DTYPES, SUB_BYTE, assert_same, np_dtype, sample
+from support.gpu import there
 
 
 @pytest.fixture(autouse=True)
 def _quick(driver, monkeypatch):
     if gpu.is_simulated():  # it runs a build for the host, and test_compiling.py covers NVRTC
         monkeypatch.setattr(compiler, "compiled", lambda *_: b"\x7fELF")
-
-
-def there(array):
-    return tw.as_tensor(array).to("cuda")
 
 
 def mirrored(tensor):

@@ -45,13 +45,6 @@ def holds(framework, name):
     return name in DTYPES[framework] and not (framework == "ort" and name in FLOAT8 and ORT_VERSION < (1, 32))
 
 
-def require(name, request):
-    if name in gpu.FRAMEWORKS:
-        gpu.FRAMEWORKS[name]()
-    elif name != "tensorway":
-        request.getfixturevalue(f"{name}_on_cuda")
-
-
 def facts(name, value):
     """The address, the shape and the byte strides, in the framework's own words."""
     if name == "cupy":
@@ -84,8 +77,8 @@ def read(name, value, dtype):
 @pytest.mark.parametrize("target", DTYPES)
 @pytest.mark.parametrize(("source", "layout"), [(source, each) for source in MAKES for each in MAKES[source]])
 def test_cells(source, layout, target, request):
-    require(source, request)
-    require(target, request)
+    gpu.require(source, request)
+    gpu.require(target, request)
     view, copied = LAYOUTS[layout]
     for name in [
         "bool",

@@ -17,14 +17,11 @@ from tensorway.testing import CHECKS, check_backend
 
 from support import gpu
 from support.frameworks import DTYPES, assert_same, pack, sample
+from support.gpu import there
 
 pytestmark = pytest.mark.usefixtures("driver")
 
 MIB = 1 << 20
-
-
-def there(array):
-    return tw.as_tensor(array).to("cuda")
 
 
 def is_pinned(address):
@@ -35,10 +32,7 @@ def is_pinned(address):
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("name", ["tensorway", "torch", "cupy", "jax", "ort"])
 def test_conformance(name, check, request):
-    if name in gpu.FRAMEWORKS:
-        gpu.FRAMEWORKS[name]()
-    elif name != "tensorway":
-        request.getfixturevalue(f"{name}_on_cuda")
+    gpu.require(name, request)
     check_backend(name, check, device="cuda")
 
 

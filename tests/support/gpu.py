@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
+import tensorway as tw
+
 from support import simulator
 
 
@@ -20,6 +22,10 @@ def call(function, *arguments):
 
 def is_simulated():
     return simulator.is_installed()
+
+
+def there(array):
+    return tw.as_tensor(array).to("cuda")
 
 
 class Stream:
@@ -158,3 +164,11 @@ class Cupy:
 
 
 FRAMEWORKS = {"torch": Torch, "cupy": Cupy}
+
+
+def require(name, request):
+    """Skips the test unless that backend can hold CUDA memory here."""
+    if name in FRAMEWORKS:
+        FRAMEWORKS[name]()
+    elif name != "tensorway":
+        request.getfixturevalue(f"{name}_on_cuda")

@@ -13,6 +13,14 @@ def read_only(array):
     return array
 
 
+def placed(array, offset=0):
+    """A copy that starts this many bytes after a multiple of 64."""
+    raw = np.empty(array.nbytes + 128, np.uint8)
+    result = np.ndarray(array.shape, array.dtype, raw, -raw.ctypes.data % 64 + offset)
+    result[...] = array
+    return result
+
+
 def unaligned(array):
     result = np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
     result[...] = array

@@ -1,9 +1,10 @@
 """OpenVINO's tensors, made and read by its own means."""
 
-import ml_dtypes
 import numpy as np
 import openvino as ov
 from openvino import opset13
+
+from support.frameworks import np_dtype
 
 TYPE = ov.Tensor
 
@@ -20,10 +21,6 @@ _SPELLINGS = {
 }
 ELEMENTS = {name: getattr(ov.Type, short) for name, short in _SPELLINGS.items() if hasattr(ov.Type, short)}
 DTYPES = tuple(ELEMENTS)
-
-
-def numpy_dtype(name):
-    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def converted(value, element):
@@ -46,7 +43,7 @@ def make(array):
 
 
 def read(value):
-    dtype = numpy_dtype(next(name for name, element in ELEMENTS.items() if element == value.element_type))
+    dtype = np_dtype(next(name for name, element in ELEMENTS.items() if element == value.element_type))
     if value.element_type.bitwidth < 8:
         return converted(value, ov.Type.f32).data.astype(dtype)
     return value.data.view(dtype).copy()

@@ -61,7 +61,6 @@ def _api(signature):
     def define(function):
         def call(*arguments):
             with machine.lock:
-                machine.calls.append(function.__name__)
                 try:
                     return function(*arguments) or 0
                 except Exception:

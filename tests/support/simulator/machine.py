@@ -69,7 +69,6 @@ class Machine:
         self.blocks = {}
         self.pinned = {}
         self.faults = []
-        self.calls = []
 
     def block_at(self, address, size=1):
         for block in reversed(self.blocks.values()):
