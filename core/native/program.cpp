@@ -81,7 +81,7 @@ bool spans_alike(const View& view, const Layout& layout) {
 
 using Steps = std::array<int64_t, kOperands>;
 using GivenNests = std::vector<std::pair<Steps, std::vector<std::pair<int64_t, Steps>>>>;
-using GivenMaths = std::vector<std::tuple<Operation, double, nb::bytes, nb::bytes>>;
+using GivenAffines = std::vector<std::tuple<Operation, double, nb::bytes, nb::bytes>>;
 
 std::vector<Nest> to_nests(const GivenNests& given) {
   std::vector<Nest> nests;
@@ -96,32 +96,35 @@ std::vector<Nest> to_nests(const GivenNests& given) {
   return nests;
 }
 
-std::vector<Math> to_maths(const GivenMaths& given) {
-  const auto bytes = [](const nb::bytes& data) {
-    return std::vector<uint8_t>(data.c_str(), data.c_str() + data.size());
-  };
-  std::vector<Math> maths;
+std::vector<Affine> to_affines(const GivenAffines& given) {
+  std::vector<Affine> affines;
   for (const auto& [operation, factor, shifts, scales] : given) {
-    if (shifts.size() != scales.size() || maths.size() == kMaxMaths)
-      throw std::invalid_argument("malformed maths");
-    maths.push_back({operation, factor, bytes(shifts), bytes(scales)});
+    if (shifts.size() != scales.size() || affines.size() == kMaxAffines)
+      throw std::invalid_argument("malformed affines");
+    affines.push_back({operation, factor, static_cast<const uint8_t*>(shifts.data()),
+                       static_cast<const uint8_t*>(scales.data())});
+    affines.back().channels = scales.size() / affines.back().width();
   }
-  return maths;
+  return affines;
 }
 
 }  // namespace
 
 Program::Program(const Layout& source, const Layout& destination, const std::vector<Nest>& nests,
-                 const std::vector<Nest>& blanks, std::vector<Math> maths)
+                 const std::vector<Nest>& blanks, const std::vector<Affine>& affines)
     : source_(source),
       destination_(destination),
-      converting_(*current_loops, elements_of(source), elements_of(destination), std::move(maths)),
-      blanking_(*current_loops, {kind_of(*destination.dtype)}, elements_of(destination), {}) {
+      converting_(*current_loops, elements_of(source), elements_of(destination), affines.data(),
+                  affines.size()),
+      blanking_(*current_loops, {kind_of(*destination.dtype)}, elements_of(destination), nullptr, 0) {
+  for (Affine& affine : converting_.affines)
+    for (const uint8_t** table : {&affine.shifts, &affine.scales})
+      *table = tables_.emplace_back(*table, *table + affine.channels * affine.width()).data();
   for (const Nest& nest : nests) {
     check_reach(nest, kSource, source);
     check_reach(nest, kDestination, destination);
-    for (size_t m = 0; m < converting_.maths.size(); ++m)
-      check_reach(nest, kFirstMath + m, 0, converting_.maths[m].channels() - 1);
+    for (size_t m = 0; m < converting_.affines.size(); ++m)
+      check_reach(nest, kFirstAffine + m, 0, converting_.affines[m].channels - 1);
     plans_.emplace_back(converting_, nest);
   }
   for (const Nest& nest : blanks) {
@@ -165,8 +168,8 @@ void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def("__init__",
            [](Program* self, const Layout& source, const Layout& destination, const GivenNests& nests,
-              const GivenNests& blanks, const GivenMaths& maths) {
-             new (self) Program(source, destination, to_nests(nests), to_nests(blanks), to_maths(maths));
+              const GivenNests& blanks, const GivenAffines& affines) {
+             new (self) Program(source, destination, to_nests(nests), to_nests(blanks), to_affines(affines));
            })
       .def("run", [](const Program& self, const View& source, const View& destination) {
         if (!self.fits(source.live(), destination.live()))

@@ -60,7 +60,7 @@ struct Loops {
   Step clear_high_bits[kKinds];
   Step clamp[kKinds];  // from int8 into a sub-byte integer's range
   // By what quantizing writes or the others read, and by whether the terms change with each element.
-  Step math[kOperations][kKinds][2];
+  Step affine[kOperations][kKinds][2];
   // Normalizes bytes that lie 3 or 4 apart, as one channel of pixels does.
   Step normalize_channel[5];
   PackedMove unpack[kKinds], pack[kKinds];

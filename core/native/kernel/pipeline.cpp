@@ -58,15 +58,15 @@ class Builder {
     }
   }
 
-  void compute(const Math& math, int index, Kind destination) {
-    const auto& steps = loops_.math[math.operation];
-    const Kind work = math.operation == kNormalizeDouble ? kFloat64 : kFloat32;
-    const bool quantizes = math.operation == kQuantize || math.operation == kQuantizeFloat;
+  void compute(const Affine& affine, int index, Kind destination) {
+    const auto& steps = loops_.affine[affine.operation];
+    const Kind work = affine.operation == kNormalizeDouble ? kFloat64 : kFloat32;
+    const bool quantizes = affine.operation == kQuantize || affine.operation == kQuantizeFloat;
     if (is_sub_byte_integer(kind_)) cast(kInt8);
     if (quantizes || !steps[kind_][0]) cast(work);
     const Kind stored = is_sub_byte_integer(destination) ? kInt8 : destination;
     const Kind end = !quantizes ? kind_ : steps[stored][0] ? stored : work;
-    const bool from_bytes = math.operation == kNormalize && end == kUInt8;
+    const bool from_bytes = affine.operation == kNormalize && end == kUInt8;
     for (int apart = 0; from_bytes && stages_.empty() && apart < 5; ++apart)
       from_channel_[apart] = loops_.normalize_channel[apart];
     stages_.push_back({{steps[end][0], steps[end][1]}, index});
@@ -76,21 +76,24 @@ class Builder {
 
  private:
   const Loops& loops_;
-  std::vector<Stage>& stages_;
+  decltype(Pipeline::stages)& stages_;
   Step* from_channel_;
   Kind kind_;
 };
 
 }  // namespace
 
-Pipeline::Pipeline(const Loops& loops, Elements source, Elements destination, std::vector<Math> given)
-    : loops(&loops), source(source), destination(destination), maths(std::move(given)) {
+Pipeline::Pipeline(const Loops& loops, Elements source, Elements destination, const Affine* given, int count)
+    : loops(&loops), source(source), destination(destination) {
   Builder builder(*this);
   builder.resolve(source);
-  for (size_t i = 0; i < maths.size(); ++i) builder.compute(maths[i], static_cast<int>(i), destination.kind);
+  for (int i = 0; i < count; ++i) {
+    affines.push_back(given[i]);
+    builder.compute(given[i], i, destination.kind);
+  }
   const size_t computed = stages.size();
   builder.cast(destination.kind);
-  streams_itself = !maths.empty() && stages.size() == computed && destination.kind == kFloat32;
+  streams_itself = !affines.empty() && stages.size() == computed && destination.kind == kFloat32;
 }
 
 }  // namespace tw::kernel

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <iterator>
 
 namespace tw::kernel {
 namespace {
@@ -18,38 +19,27 @@ void flip(Loop& loop, int64_t* start) {
   }
 }
 
-// The fewest loops, in the order that writes the destination from its start to its end.
-std::vector<Loop> merged(std::vector<Loop> given, int64_t* start) {
-  for (Loop& loop : given)
-    if (loop.step[kDestination] < 0) flip(loop, start);
-  std::stable_sort(given.begin(), given.end(),
-                   [](const Loop& a, const Loop& b) { return a.step[kDestination] > b.step[kDestination]; });
-  std::vector<Loop> loops;
-  for (Loop loop : given) {
-    if (loop.length == 1) continue;
-    bool continues = !loops.empty();
-    for (int o = 0; continues && o < kOperands; ++o)
-      continues = loops.back().step[o] == loop.step[o] * loop.length;
-    if (continues) {
-      loop.length *= loops.back().length;
-      loops.pop_back();
-    }
-    loops.push_back(loop);
-  }
-  return loops;
+// Adds a loop to a list that is sorted by destination step, the largest first. Ties keep their order.
+template <typename List, typename Item>
+Item& insert_sorted(List& loops, const Item& loop) {
+  size_t at = loops.size();
+  loops.resize(at + 1);
+  for (; at && std::abs(loops[at - 1].step[kDestination]) < std::abs(loop.step[kDestination]); --at)
+    loops[at] = loops[at - 1];
+  return loops[at] = loop;
 }
 
 // Removes the innermost loop or, if there is one, the loop with the smallest source step below `limit`.
-Loop take(std::vector<Loop>& loops, int64_t limit = 0) {
-  if (loops.empty()) return {};
-  auto chosen = loops.end() - 1;
-  for (auto loop = loops.begin(); loop != loops.end(); ++loop) {
-    const int64_t step = std::abs(loop->step[kSource]);
-    if (step && step < limit) limit = step, chosen = loop;
+void take(LoopList& loops, Loop& into, int64_t limit = 0) {
+  if (loops.empty()) return static_cast<void>(into = {1, {}});
+  Loop* chosen = &loops.back();
+  for (Loop& loop : loops) {
+    const int64_t step = std::abs(loop.step[kSource]);
+    if (step && step < limit) limit = step, chosen = &loop;
   }
-  const Loop loop = *chosen;
-  loops.erase(chosen);
-  return loop;
+  into = *chosen;
+  for (; chosen != &loops.back(); ++chosen) chosen[0] = chosen[1];
+  loops.pop_back();
 }
 
 int64_t source_step(const Loop& loop) { return std::abs(loop.step[kSource]); }
@@ -67,6 +57,8 @@ int64_t part(int64_t length, int64_t room) {
 // `room` is at least 1024 elements.
 void cut(const Loop* axes, int64_t room, bool buffered, int64_t* tile) {
   const int64_t planes = axes[kPlanes].length, rows = axes[kRows].length, columns = axes[kColumns].length;
+  tile[kPlanes] = planes, tile[kRows] = rows, tile[kColumns] = columns;
+  if (planes * rows * columns <= room) return;
   if (is_transposed(axes)) {
     tile[kColumns] =
         part(columns, std::max(std::min(buffered ? kShortRow : 2 * kShortRow, room / 16), room / rows));
@@ -97,26 +89,25 @@ bool is_run(const Plan& plan, int operand, int64_t width) {
 
 // Three very short loops would make a tile that is all overhead. Then the innermost loops become one,
 // whose places in the source are listed.
-std::vector<int64_t> list_short_loops(std::vector<Loop>& loops, int64_t width) {
-  const auto inner = loops.rbegin();
+void list_short_loops(LoopList& loops, int64_t width, SmallVector<int64_t, kMaxOffsets>& offsets) {
+  const auto inner = std::make_reverse_iterator(loops.end());
   if (loops.size() <= 3 || inner->length >= 16 || inner->step[kDestination] != width ||
-      inner[0].length * inner[1].length * inner[2].length >= 1024 ||
+      inner[0].length * inner[1].length * inner[2].length >= kMaxOffsets ||
       inner[1].step[kDestination] != inner->length * width)
-    return {};
-  std::vector<int64_t> offsets{0};
+    return;
+  offsets.push_back(0);
   for (int64_t count = 1; !loops.empty(); count = offsets.size()) {
     const Loop loop = loops.back();
-    if (loop.step[kDestination] != count * width || count * loop.length > 1024) break;
+    if (loop.step[kDestination] != count * width || count * loop.length > kMaxOffsets) break;
     for (int64_t i = count; i < count * loop.length; ++i)
       offsets.push_back(offsets[i - count] + loop.step[kSource]);
     loops.pop_back();
   }
   loops.push_back({static_cast<int64_t>(offsets.size()), {0, width}});
-  return offsets;
 }
 
 // Short runs that are adjacent on both sides, such as RGBA pixels, move as one wider element.
-int64_t widen(std::vector<Loop>& loops, int64_t width) {
+int64_t widen(LoopList& loops, int64_t width) {
   if (loops.size() < 2 || loops.back().step[kSource] != width || loops.back().step[kDestination] != width)
     return width;
   const int64_t wide = width * loops.back().length;
@@ -127,33 +118,58 @@ int64_t widen(std::vector<Loop>& loops, int64_t width) {
 
 }  // namespace
 
-Plan::Plan(const Pipeline& pipeline, Nest nest) {
+Nest merged(const Nest& nest) {
+  Nest result;
+  LoopList& loops = result.loops;
+  std::copy_n(nest.start, kOperands, result.start);
+  for (const Loop& given : nest.loops) {
+    if (given.length == 1) continue;
+    Loop& loop = insert_sorted(loops, given);
+    if (loop.step[kDestination] < 0) flip(loop, result.start);
+  }
+  if (loops.size() < 2) return result;
+  Loop* last = loops.begin();
+  for (const Loop* loop = last + 1; loop != loops.end(); ++loop) {
+    bool continues = true;
+    for (int o = 0; continues && o < kOperands; ++o)
+      continues = last->step[o] == loop->step[o] * loop->length;
+    const int64_t length = continues ? last->length * loop->length : loop->length;
+    if (!continues) ++last;
+    if (last != loop) *last = *loop, last->length = length;
+  }
+  loops.resize(last + 1 - loops.begin());
+  return result;
+}
+
+Plan::Plan(const Pipeline& pipeline, const Nest& given) {
   int64_t in = kWidth[pipeline.source.kind], out = kWidth[pipeline.destination.kind];
-  const int maths = static_cast<int>(pipeline.maths.size());
+  const int affines = static_cast<int>(pipeline.affines.size());
+  Nest nest = merged(given);
+  LoopList& loops = nest.loops;
   std::copy_n(nest.start, kOperands, start);
-  std::vector<Loop> loops = merged(std::move(nest.loops), start);
-  bytes = in + out;
-  for (const Loop& loop : loops) bytes *= loop.length;
-  streams = bytes / (in + out) * out >= kStreamFrom;
+  int64_t elements = 1;
+  for (const Loop& loop : loops) elements *= loop.length;
+  bytes = elements * (in + out);
+  streams = elements * out >= kStreamFrom;
   const bool packed = pipeline.source.packed || pipeline.destination.packed;
   const bool converts = packed || !pipeline.stages.empty();
   if (!converts) in = out = widen(loops, in);
-  if (!packed && !maths) offsets = list_short_loops(loops, out);
+  if (!packed && !affines) list_short_loops(loops, out, offsets);
 
   // The columns run along the destination. The rows run along the source, if that is another way.
   Loop &planes = axes[kPlanes], &rows = axes[kRows], &columns = axes[kColumns];
-  columns = take(loops);
+  take(loops, columns);
   if (columns.length == 1) columns.step[kSource] = in, columns.step[kDestination] = out;
-  rows = take(loops, source_step(columns));
-  planes = take(loops, columns.length < kShortRow ? source_step(rows) : 0);
+  take(loops, rows, source_step(columns));
+  take(loops, planes, columns.length < kShortRow ? source_step(rows) : 0);
   if (rows.step[kSource] == -in && source_step(columns) > in) flip(rows, start);
 
   flat = columns.length < (columns.step[kSource] == in ? kShortRow / 2 : kShortRow);
-  for (int m = 0; m < maths; ++m)
-    flat |= columns.step[kFirstMath + m] != 0 && columns.step[kFirstMath + m] != 1;
+  for (int m = 0; m < affines; ++m)
+    flat |= columns.step[kFirstAffine + m] != 0 && columns.step[kFirstAffine + m] != 1;
   bool spelled = false;
-  for (int m = 0; m < maths; ++m) {
-    const int o = kFirstMath + m;
+  for (int m = 0; m < affines; ++m) {
+    const int o = kFirstAffine + m;
     varies[m] = columns.step[o] || (flat && (rows.step[o] || planes.step[o]));
     spelled |= flat && varies[m];
   }
@@ -162,8 +178,8 @@ Plan::Plan(const Pipeline& pipeline, Nest nest) {
   const bool buffered = converts && (flat || gathers || scatters);
   const int64_t room = (buffered              ? kBufferBytes
                         : is_transposed(axes) ? kTransposedTileBytes
-                                              : kTileBytes) /
-                       std::max(in, out);
+                                              : kTileBytes) >>
+                       __builtin_ctzll(std::max(in, out));
   cut(axes, spelled ? kMaxTerms : room, buffered, tile);
   if (flat) {
     gathers = pipeline.source.packed || !is_run(*this, kSource, in);
@@ -174,31 +190,30 @@ Plan::Plan(const Pipeline& pipeline, Nest nest) {
     from_channel = pipeline.from_channel[apart];
   if (from_channel) gathers = false;
 
-  Box whole{}, gathered{}, scattered{};
-  if (!offsets.empty()) whole.offsets = gathered.offsets = offsets.data();
-  for (int64_t axis = kColumns, dense = 1; axis >= kPlanes; dense *= tile[axis--]) {
-    whole.length[axis] = gathered.length[axis] = scattered.length[axis] = tile[axis];
-    whole.from[axis] = gathered.from[axis] = axes[axis].step[kSource];
-    whole.to[axis] = scattered.to[axis] = axes[axis].step[kDestination];
-    gathered.to[axis] = dense * in;
-    scattered.from[axis] = dense * out;
-  }
-  const auto choose = pipeline.loops->choose_move;
-  if (!converts) direct = choose(in, whole);
-  if (converts && gathers && !pipeline.source.packed) gather = choose(in, gathered);
-  if (converts && scatters && !pipeline.destination.packed) scatter = choose(out, scattered);
+  // The move of a tile between two sides, either of which may be a dense buffer.
+  const auto choose = [&](int64_t width, bool from_buffer, bool to_buffer) {
+    Box box;
+    box.streams = false;
+    box.offsets = from_buffer || offsets.empty() ? nullptr : offsets.data();
+    for (int64_t axis = kColumns, dense = width; axis >= kPlanes; dense *= tile[axis--]) {
+      box.length[axis] = tile[axis];
+      box.from[axis] = from_buffer ? dense : axes[axis].step[kSource];
+      box.to[axis] = to_buffer ? dense : axes[axis].step[kDestination];
+    }
+    return pipeline.loops->choose_move(width, box);
+  };
+  if (!converts) direct = choose(in, false, false);
+  if (converts && gathers && !pipeline.source.packed) gather = choose(in, false, true);
+  if (converts && scatters && !pipeline.destination.packed) scatter = choose(out, true, false);
 
-  for (const Loop& loop : loops) outer.push_back({loop});
+  for (const Loop& loop : loops) outer.push_back({loop, -1});
   for (int axis = kPlanes; axis <= kColumns; ++axis) {
     if (tile[axis] == axes[axis].length) continue;
     Outer loop{axes[axis], axis};
     loop.length = (loop.length + tile[axis] - 1) / tile[axis];
     for (int64_t& step : loop.step) step *= tile[axis];
-    outer.push_back(loop);
+    insert_sorted(outer, loop);
   }
-  std::stable_sort(outer.begin(), outer.end(), [](const Loop& a, const Loop& b) {
-    return std::abs(a.step[kDestination]) > std::abs(b.step[kDestination]);
-  });
   // Four packed elements are whole bytes. Every row of every tile must start on such a boundary.
   int64_t starts = start[kDestination] | planes.step[kDestination] | rows.step[kDestination];
   for (const Loop& loop : outer) {

@@ -19,7 +19,7 @@ constexpr int64_t kBlock = 512, kStreamedBlock = 256;
 struct alignas(64) Scratch {
   uint8_t gathered[kBufferBytes], converted[kBufferBytes];
   uint8_t between[2][kBlock * 16];
-  uint8_t shifts[kMaxMaths][kMaxTerms * 8], scales[kMaxMaths][kMaxTerms * 8];
+  uint8_t shifts[kMaxAffines][kMaxTerms * 8], scales[kMaxAffines][kMaxTerms * 8];
 };
 
 // On the heap, since a thread's stack may be small.
@@ -29,16 +29,22 @@ Scratch* thread_scratch() {
   return scratch.get();
 }
 
+// Writes the shift and the scale of each element of a tile.
 template <typename Float>
-void spell(const std::vector<uint8_t>& table, int64_t first, const Plan& plan, int operand,
-           const int64_t* length, uint8_t* into) {
-  const auto* values = reinterpret_cast<const Float*>(table.data()) + first;
-  auto* out = reinterpret_cast<Float*>(into);
+void spell(const Affine& affine, int64_t first, const Plan& plan, int operand, const int64_t* length,
+           uint8_t* shift_bytes, uint8_t* scale_bytes) {
+  auto *shifts = reinterpret_cast<Float*>(shift_bytes), *scales = reinterpret_cast<Float*>(scale_bytes);
   const int64_t plane = plan.axes[kPlanes].step[operand], row = plan.axes[kRows].step[operand];
-  const int64_t column = plan.axes[kColumns].step[operand];
+  const int64_t column = plan.axes[kColumns].step[operand], columns = length[kColumns];
   for (int64_t p = 0; p < length[kPlanes]; ++p)
-    for (int64_t r = 0; r < length[kRows]; ++r)
-      for (int64_t c = 0; c < length[kColumns]; ++c) *out++ = values[p * plane + r * row + c * column];
+    for (int64_t r = 0; r < length[kRows]; ++r, shifts += columns, scales += columns) {
+      const auto* shift = reinterpret_cast<const Float*>(affine.shifts) + first + p * plane + r * row;
+      const auto* scale = reinterpret_cast<const Float*>(affine.scales) + first + p * plane + r * row;
+      if (column == 0)
+        std::fill_n(shifts, columns, *shift), std::fill_n(scales, columns, *scale);
+      else
+        for (int64_t c = 0; c < columns; ++c) shifts[c] = shift[c * column], scales[c] = scale[c * column];
+    }
 }
 
 // One thread's part in one run.
@@ -46,10 +52,12 @@ class Walker {
  public:
   Walker(const Pipeline& pipeline, const Plan& plan, const uint8_t* source, uint8_t* destination,
          Scratch& scratch)
-      : pipeline_(pipeline), plan_(plan), source_(source), destination_(destination), scratch_(scratch) {}
+      : pipeline_(pipeline), plan_(plan), source_(source), destination_(destination), scratch_(scratch) {
+    for (auto& key : spelled_) key[0] = -1;
+  }
 
   void walk(int64_t first, int64_t count) {
-    const std::vector<Plan::Outer>& outer = plan_.outer;
+    const auto& outer = plan_.outer;
     int64_t index[64], at[kOperands], length[3];  // each loop is 2 or longer, so 64 are more than can be
     std::copy_n(plan_.start, kOperands, at);
     std::copy_n(plan_.tile, 3, length);
@@ -114,8 +122,9 @@ class Walker {
   // Runs the stages over a box whose rows are adjacent elements on both sides.
   void convert(const uint8_t* in, uint8_t* out, const Box& box, const int64_t* at) {
     const int64_t planes = box.length[kPlanes], rows = box.length[kRows], columns = box.length[kColumns];
-    Terms terms[kMaxMaths] = {};
-    if (!plan_.flat && !plan_.streams && pipeline_.maths.empty() && pipeline_.stages.size() == 1) {
+    Terms terms[kMaxAffines];
+    terms[0] = {};  // for the stages that take none
+    if (!plan_.flat && !plan_.streams && pipeline_.affines.empty() && pipeline_.stages.size() == 1) {
       const Step step =
           pipeline_.stages[0].step[false];  // on short rows, the rest would cost as much as this
       for (int64_t p = 0; p < planes; ++p)
@@ -126,8 +135,8 @@ class Walker {
     }
     for (int64_t p = 0; p < planes; ++p)
       for (int64_t r = 0; r < rows; ++r) {
-        for (size_t m = 0; m < pipeline_.maths.size(); ++m) {
-          const int o = kFirstMath + m;
+        for (size_t m = 0; m < pipeline_.affines.size(); ++m) {
+          const int o = kFirstAffine + m;
           terms[m] = find_terms(m, at[o] + p * plan_.axes[kPlanes].step[o] + r * plan_.axes[kRows].step[o],
                                 box.length);
         }
@@ -138,22 +147,22 @@ class Walker {
   }
 
   Terms find_terms(size_t m, int64_t channel, const int64_t* length) {
-    const Math& math = pipeline_.maths[m];
+    const Affine& affine = pipeline_.affines[m];
     if (!plan_.flat || !plan_.varies[m])
-      return {&math.shifts[channel * math.width()], &math.scales[channel * math.width()], math.factor, false};
+      return {&affine.shifts[channel * affine.width()], &affine.scales[channel * affine.width()],
+              affine.factor, false};
     // Interleaved channels repeat from tile to tile, so they are spelled out once.
     const int64_t key[4] = {channel, length[kPlanes], length[kRows], length[kColumns]};
-    if (!std::equal(key, key + 4, spelled_[m])) {
-      const auto spell_out = math.width() == 4 ? spell<float> : spell<double>;
-      spell_out(math.shifts, channel, plan_, kFirstMath + m, length, scratch_.shifts[m]);
-      spell_out(math.scales, channel, plan_, kFirstMath + m, length, scratch_.scales[m]);
+    if (channel != spelled_[m][0] || !std::equal(key, key + 4, spelled_[m])) {
+      const auto spell_out = affine.width() == 4 ? spell<float> : spell<double>;
+      spell_out(affine, channel, plan_, kFirstAffine + m, length, scratch_.shifts[m], scratch_.scales[m]);
       std::copy_n(key, 4, spelled_[m]);
     }
-    return {scratch_.shifts[m], scratch_.scales[m], math.factor, false};
+    return {scratch_.shifts[m], scratch_.scales[m], affine.factor, false};
   }
 
   void convert_run(const uint8_t* in, uint8_t* out, int64_t count, Terms* terms) {
-    const std::vector<Stage>& stages = pipeline_.stages;
+    const auto& stages = pipeline_.stages;
     if (stages.empty())
       return static_cast<void>(std::memcpy(out, in, count));  // sub-byte elements, as they are
     const int64_t width = kWidth[pipeline_.destination.kind];
@@ -170,14 +179,14 @@ class Walker {
       const uint8_t* from = in + done * apart;
       for (size_t i = 0; i < stages.size(); ++i) {
         uint8_t* to = i + 1 < stages.size() || streams ? scratch_.between[i % 2] : out + done * width;
-        const Step step =
-            i == 0 && plan_.from_channel ? plan_.from_channel : stages[i].step[plan_.varies[stages[i].math]];
-        step(from, to, size, terms[stages[i].math]);
+        const Step step = i == 0 && plan_.from_channel ? plan_.from_channel
+                                                       : stages[i].step[plan_.varies[stages[i].affine]];
+        step(from, to, size, terms[stages[i].affine]);
         from = to;
       }
       if (streams) pipeline_.loops->stream(from, out + done * width, size * width);
-      for (size_t m = 0; m < pipeline_.maths.size(); ++m) {
-        const int64_t bytes = plan_.varies[m] ? size * pipeline_.maths[m].width() : 0;
+      for (size_t m = 0; m < pipeline_.affines.size(); ++m) {
+        const int64_t bytes = plan_.varies[m] ? size * pipeline_.affines[m].width() : 0;
         terms[m].shift = static_cast<const uint8_t*>(terms[m].shift) + bytes;
         terms[m].scale = static_cast<const uint8_t*>(terms[m].scale) + bytes;
       }
@@ -189,7 +198,7 @@ class Walker {
   const uint8_t* source_;
   uint8_t* destination_;
   Scratch& scratch_;
-  int64_t spelled_[kMaxMaths][4] = {};
+  int64_t spelled_[kMaxAffines][4];
 };
 
 }  // namespace

@@ -158,7 +158,8 @@ TW_STEP(through_floats) {
   const Floats shift = splat(kComputes ? *shifts : 0), scale = splat(kComputes ? *scales : 0);
   const float factor = kComputes ? static_cast<float>(terms.factor) : 0;
   if (count < kGroup) {
-    float padded[4][kGroup] = {};
+    Floats padded[4][4];
+    for (int i = 0; i < 4; ++i) padded[0][i] = padded[1][i] = Floats{}, padded[2][i] = splat(1);
     __builtin_memcpy(padded[0], in, std::is_class_v<typename In::Raw> ? (count - 1) * kIn + 1 : count * kIn);
     if (kEach) __builtin_memcpy(padded[1], shifts, count * 4), __builtin_memcpy(padded[2], scales, count * 4);
     through_floats<In, kOperation, Out, kEach>(

@@ -77,9 +77,9 @@ void add_width(Loops& loops, Kind signed_kind, Kind unsigned_kind) {
 }
 
 template <Operation kOperation, typename In, typename Out>
-void add_math(Loops& loops, Kind kind) {
-  loops.math[kOperation][kind][false] = through_floats<In, kOperation, Out, false>;
-  loops.math[kOperation][kind][true] = through_floats<In, kOperation, Out, true>;
+void add_affine(Loops& loops, Kind kind) {
+  loops.affine[kOperation][kind][false] = through_floats<In, kOperation, Out, false>;
+  loops.affine[kOperation][kind][true] = through_floats<In, kOperation, Out, true>;
 }
 
 template <typename T>
@@ -89,8 +89,8 @@ void add_small_integer(Loops& loops, Kind kind) {
 #ifdef TW_X86
   loops.cast[kFloat64][kind] = truncate<double, T>;
 #endif
-  add_math<kDequantize, SmallInteger<T>, Float32>(loops, kind);
-  add_math<kQuantize, Float32, SmallInteger<T>>(loops, kind);
+  add_affine<kDequantize, SmallInteger<T>, Float32>(loops, kind);
+  add_affine<kQuantize, Float32, SmallInteger<T>>(loops, kind);
 }
 
 Loops make_loops(const char* name) {
@@ -131,13 +131,13 @@ Loops make_loops(const char* name) {
   add_small_integer<uint8_t>(loops, kUInt8);
   add_small_integer<int16_t>(loops, kInt16);
   add_small_integer<uint16_t>(loops, kUInt16);
-  add_math<kNormalize, SmallInteger<uint8_t>, Float32>(loops, kUInt8);
-  add_math<kNormalize, Float32, Float32>(loops, kFloat32);
-  add_math<kDequantize, Float32, Float32>(loops, kFloat32);
-  add_math<kQuantize, Float32, Float32>(loops, kFloat32);
-  add_math<kQuantizeFloat, Float32, Float32>(loops, kFloat32);
-  loops.math[kNormalizeDouble][kFloat64][false] = normalize_doubles<false>;
-  loops.math[kNormalizeDouble][kFloat64][true] = normalize_doubles<true>;
+  add_affine<kNormalize, SmallInteger<uint8_t>, Float32>(loops, kUInt8);
+  add_affine<kNormalize, Float32, Float32>(loops, kFloat32);
+  add_affine<kDequantize, Float32, Float32>(loops, kFloat32);
+  add_affine<kQuantize, Float32, Float32>(loops, kFloat32);
+  add_affine<kQuantizeFloat, Float32, Float32>(loops, kFloat32);
+  loops.affine[kNormalizeDouble][kFloat64][false] = normalize_doubles<false>;
+  loops.affine[kNormalizeDouble][kFloat64][true] = normalize_doubles<true>;
 #ifdef TW_X86
   loops.cast[kFloat32][kInt32] = truncate<float, int32_t>;
   loops.cast[kFloat64][kInt32] = truncate<double, int32_t>;
