@@ -7,24 +7,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tensorway.core import _native, dtypes, sources
-from tensorway.core._native import Exporter, Importer, Trait, View
-from tensorway.core.backend import BaseBackend
-from tensorway.core.borrowing import Scattered
-from tensorway.core.dtypes import DType
+from tensorway.core import _native
+from tensorway.core._native import Importer, Trait, View
+from tensorway.core.backends.base import BaseBackend
+from tensorway.core.copy.reasons import Reason
 from tensorway.core.errors import DeviceError, ExchangeError, UnsupportedError, gist
-from tensorway.core.marks import Marks, mark
-from tensorway.core.reasons import Reason
-from tensorway.core.shapes import ENCODINGS, Shape
+from tensorway.core.exchange.copied import Copied, gathered
+from tensorway.core.exchange.marks import Marks, mark
+from tensorway.core.types import dtypes
+from tensorway.core.types.dtypes import DType
+from tensorway.core.types.shapes import Shape
 
 _TO_ARROW = {each: pa.from_numpy_dtype(each.numpy) for each in dtypes.NUMPY_OWN - dtypes.COMPLEX}
 _FROM_ARROW: dict[int, DType] = {native.id: ours for ours, native in _TO_ARROW.items()}
-_NUMBERS = _TO_ARROW.keys() - {dtypes.bool}
-_SHARED_TYPES = (
-    *(type(pa.nulls(0, _TO_ARROW[each])) for each in _NUMBERS),
-    pa.FixedSizeListArray,
-    pa.FixedShapeTensorArray,
-)
+_BOOL = dtypes.bool
+_NUMBER_ARRAYS = {type(pa.nulls(0, kind)) for each, kind in _TO_ARROW.items() if each is not _BOOL}
 _MAX_LIST_SIZE = 2**31 - 1
 
 _BITS = Reason("Arrow holds bool as one bit for each element", "bit_packed")
@@ -79,7 +76,7 @@ def _row(kind: Any) -> _Row:
 
 def _advice(kind: Any) -> str:
     if isinstance(kind, pa.BaseExtensionType):
-        return "An extension type means more than its memory. Take its .storage to drop that meaning."
+        return "The extension type's meaning would be lost. Take its .storage to drop it."
     for names, advice in _ADVICE:
         if any(getattr(pa.types, f"is_{name}")(kind) for name in names.split()):
             return advice
@@ -120,7 +117,7 @@ def _elements(chunks: list[Any]) -> list[Any]:
     return _elements(list(map(_children, chunks))) if nested else chunks
 
 
-def _view(elements: Any, length: int, row: _Row, keeper: object = None) -> View:
+def _view(elements: Any, length: int, row: _Row, owner: object = None) -> View:
     """The flat elements as `length` rows. Those of bool are unpacked into new memory."""
     data, start, count = elements.buffers()[1], elements.offset, len(elements)
     size, packed = row.dtype.numpy.itemsize, row.dtype is dtypes.bool
@@ -132,7 +129,7 @@ def _view(elements: Any, length: int, row: _Row, keeper: object = None) -> View:
         data, start = pa.py_buffer(np.unpackbits(bits, count=start % 8 + count, bitorder="little")), start % 8
     stride = [step * size for step in (prod(row.shape), *row.stride)] if row.shape else None
     address, shape = data.address + start * size, (length, *row.shape)
-    return _native.wrap(keeper or data, address, shape, row.dtype, stride, 0, (1, 0), True, data)
+    return _native.wrap(owner or data, address, shape, row.dtype, stride, 0, (1, 0), True, data)
 
 
 def _gather(chunks: list[Any], row: _Row, out: np.ndarray[Any, Any]) -> None:
@@ -143,7 +140,7 @@ def _gather(chunks: list[Any], row: _Row, out: np.ndarray[Any, Any]) -> None:
         start += length
 
 
-def _borrow(value: Any) -> View | Scattered:
+def _borrow(value: Any) -> View | Copied:
     """An Array or a ChunkedArray."""
     row, length = _row(value.type), len(value)
     chunks = list(filter(len, value.chunks)) if isinstance(value, pa.ChunkedArray) else [value]
@@ -156,10 +153,26 @@ def _borrow(value: Any) -> View | Scattered:
         adopted = _ADOPTED.get(id(value))
         return _view(chunks[0], length, row, adopted and adopted[0])
     reason = Reason(f"it lies in {len(chunks)} chunks", "chunked") if len(chunks) > 1 else _BITS
-    return Scattered(reason, (length, *row.shape), row.dtype, partial(_gather, chunks, row))
+    return gathered(reason, (length, *row.shape), row.dtype, partial(_gather, chunks, row))
 
 
-def _borrow_one(scalar: Any) -> View | Scattered:
+def _export_numbers(array: Any) -> object:
+    """One flat array, by Arrow's own DLPack export, which refuses nulls and device memory."""
+    if id(array) in _ADOPTED:
+        return _borrow(array)
+    array.validate()
+    return array.__dlpack__(max_version=(1, 0))
+
+
+def _exports_read_only() -> bool:
+    """pyarrow 18 has only legacy capsules, which cannot say that Arrow's memory is read-only."""
+    try:
+        return _native.from_capsule(_export_numbers(pa.nulls(0, pa.int8()))).readonly
+    except TypeError:
+        return False
+
+
+def _borrow_one(scalar: Any) -> View | Copied:
     """One tensor of an array of them, as `array[i]` gives."""
     if not scalar.is_valid:
         raise UnsupportedError("the Arrow tensor is null. Check .is_valid first.")
@@ -167,9 +180,11 @@ def _borrow_one(scalar: Any) -> View | Scattered:
     found = _borrow(
         kind.wrap_array(pa.Array.from_buffers(kind.storage_type, 1, [None], 0, 0, [scalar.value.values]))
     )
-    if isinstance(found, Scattered):
-        return Scattered(found.reason, found.shape[1:], found.dtype, lambda out: found.gather(out[None]))
-    return _native.review(found, found.shape[1:], found.dtype, (found.stride or ())[1:])
+    if isinstance(found, Copied):
+        whole, fill = found.view, found.fill
+        assert fill is not None
+        return gathered(found.reason, whole.shape[1:], whole.dtype, lambda out: fill(out[None]))
+    return _native.as_strided(found, found.shape[1:], found.dtype, (found.stride or ())[1:])
 
 
 def _adopt(view: View) -> Any:
@@ -187,32 +202,14 @@ def _adopt(view: View) -> Any:
     return array
 
 
-def _export(view: View) -> Any:
-    """The fast path to Arrow."""
-    return None if _why_not(view.shape) else _adopt(view)
-
-
-def _why_not(shape: Shape) -> str | None:
-    if not shape:
-        return "an Arrow array has a length, and a tensor of rank 0 has none. Reshape it to (1,)."
-    if prod(shape[1:]) > _MAX_LIST_SIZE:
-        return (
-            f"an Arrow tensor has at most {_MAX_LIST_SIZE} elements, and each row of the shape {shape} has "
-            "more. Reshape it so that its first axis is longer."
-        )
-    return None
-
-
 class ArrowBackend(BaseBackend[Any]):
     name = "arrow"
     dtypes = frozenset(_TO_ARROW)
     # A permutation could describe some strided memory, but pyarrow 27 would misread it.
-    refuses = ENCODINGS | Trait.NOT_DENSE | Trait.UNALIGNED
+    refuses = Trait.ENCODINGS | Trait.NOT_DENSE | Trait.UNALIGNED
     immutable = falls_back = True
-    exporter: Exporter = Exporter(_export, _NUMBERS, refuses)
-    importers = dict.fromkeys(_SHARED_TYPES, Importer(_borrow, exporter)) | {
-        pa.ChunkedArray: Importer(lambda value: _borrow(value) if value.num_chunks == 1 else None, exporter)
-    }
+    doubtful = dtypes
+    rebuilt = {_BOOL: _BITS}  # noqa: RUF012
 
     def owns(self, value: object) -> bool:
         # Not a Buffer, which is a plain buffer, nor a Table or another scalar, which a container may hold.
@@ -223,8 +220,15 @@ class ArrowBackend(BaseBackend[Any]):
 
     def require(self, dtype: DType, shape: Shape) -> None:
         super().require(dtype, shape)
-        if fault := _why_not(shape):
-            raise UnsupportedError(fault)
+        if not shape:
+            raise UnsupportedError(
+                "an Arrow array has a length, and a tensor of rank 0 has none. Reshape it to (1,)."
+            )
+        if prod(shape[1:]) > _MAX_LIST_SIZE:
+            raise UnsupportedError(
+                f"an Arrow tensor has at most {_MAX_LIST_SIZE} elements, and each row of the shape {shape} "
+                "has more. Reshape it so that its first axis is longer."
+            )
 
     def is_tensor(self, value: Any) -> bool:
         try:
@@ -237,14 +241,18 @@ class ArrowBackend(BaseBackend[Any]):
             return "Pick a column, or pass a dict of columns."
         return "Call .as_py() on it." if isinstance(value, pa.Scalar) else None
 
-    def rebuilds(self, dtype: DType) -> Reason | None:
-        return _BITS if dtype is dtypes.bool else None
+    def importer(self, kind: type) -> Importer:
+        return Importer((_export_numbers if kind in _NUMBER_ARRAYS and _exports_read_only() else self.borrow,), self)
 
-    def borrow(self, value: Any) -> View | Scattered:
+    def refuse(self, value: Any) -> None:
+        if type(value) in _NUMBER_ARRAYS:
+            _borrow(value)  # which names the cause
+
+    def borrow(self, value: Any) -> View | Copied:
         if isinstance(value, pa.Tensor):
             array = value.to_numpy()
             array.flags.writeable = False
-            return sources.from_array(array)
+            return _native.from_ndarray(array)
         return _borrow_one(value) if isinstance(value, pa.FixedShapeTensorScalar) else _borrow(value)
 
     def adopt(self, view: View) -> Any:

@@ -8,14 +8,16 @@ from typing import Any
 import cupy
 from cupy.cuda import MemoryPointer, UnownedMemory
 
-from tensorway.core import _native, device, dtypes, streams
-from tensorway.core._native import Exporter, Importer, Trait, View
-from tensorway.core.backend import BaseBackend
-from tensorway.core.device import Device
-from tensorway.core.dtypes import DType
+from tensorway.core import _native
+from tensorway.core._native import Importer, Trait, View
+from tensorway.core.backends.base import BaseBackend
+from tensorway.core.devices import streams
+from tensorway.core.devices.drivers import LEGACY, PER_THREAD, Stream
 from tensorway.core.errors import OutOfMemoryError, UnsupportedError, gist
-from tensorway.core.shapes import ENCODINGS, Shape
-from tensorway.core.streams import LEGACY, PER_THREAD, Stream
+from tensorway.core.types import device, dtypes
+from tensorway.core.types.device import Device
+from tensorway.core.types.dtypes import DType
+from tensorway.core.types.shapes import Shape
 
 _CUDA, _ = device.to_dlpack(Device("cuda"))
 _DTYPES = dtypes.NUMPY_OWN | ({dtypes.bfloat16} if int(cupy.__version__.partition(".")[0]) >= 14 else set())
@@ -30,67 +32,44 @@ def _devices() -> tuple[Device, ...]:
     return ()
 
 
-def _to_view(value: Any) -> View | None:
-    """From the attributes. CuPy 14.2's capsules round strides down, and cost calls into CUDA."""
-    if (dtype := _BY_NUMPY.get(value.dtype)) is None:
-        return None
-    data = value.data
-    keeper = data.mem
-    if type(keeper) is UnownedMemory and type(keeper._owner) is _native.Storage:  # it came from us
-        keeper = keeper._owner
-    return _native.wrap(keeper, data.ptr, value.shape, dtype, value.strides, 0, (_CUDA, data.device_id))
-
-
-def _to_array(view: View) -> Any:
-    where = view.device
-    if where.on_host:
-        return None
-    low, high = _native.span(view)
-    memory = UnownedMemory(low, high - low, view.buffer, where.index)
-    return cupy.ndarray(view.shape, view.dtype.numpy, MemoryPointer(memory, view.address - low), view.stride)
-
-
-def _keeps(value: object, handle: int) -> bool:
-    """CuPy reuses memory on the stream that allocated it, and 14.2 does not tell which that was.
-
-    The default stream is trusted to be that one. Holding its memory would cost every plain program.
-    """
-    return handle in (LEGACY, PER_THREAD)
-
-
 class CupyBackend(BaseBackend[Any]):
     name = "cupy"
     dtypes = _DTYPES
     # CuPy has no read-only arrays, and its kernels fault on a misaligned element.
-    refuses = ENCODINGS | Trait.FRACTIONAL_STRIDE | Trait.UNALIGNED | Trait.READ_ONLY
-    exporter: Exporter = Exporter(
-        _to_array, _DTYPES, refuses, stream=lambda index: cupy.cuda.get_current_stream(index).ptr
-    )
-    importers = {} if cupy.cuda.runtime.is_hip else {cupy.ndarray: Importer(_to_view, exporter, keeps=_keeps)}
+    refuses = Trait.ENCODINGS | Trait.FRACTIONAL_STRIDE | Trait.UNALIGNED | Trait.READ_ONLY
+    holds_host = False
 
     def owns(self, value: object) -> bool:
         return isinstance(value, cupy.ndarray) and not cupy.cuda.runtime.is_hip
 
-    def is_plain(self, value: Any) -> bool:
-        return type(value) is cupy.ndarray
+    def importer(self, kind: type) -> Importer:
+        return Importer((self.borrow,), self, plain=kind is cupy.ndarray)
 
     def borrow(self, value: Any) -> View:
-        view = _to_view(value)
-        if view is None:
+        """From the attributes. CuPy 14.2's capsules round strides down, and cost calls into CUDA."""
+        if (dtype := _BY_NUMPY.get(value.dtype)) is None:
             raise UnsupportedError(
                 f"a CuPy array of dtype {value.dtype} is not a tensor. Cast it in CuPy first."
             )
+        data = value.data
+        owner = data.mem
+        if type(owner) is UnownedMemory and type(owner._owner) is _native.Storage:  # it came from us
+            owner = owner._owner
+        view = _native.wrap(owner, data.ptr, value.shape, dtype, value.strides, 0, (_CUDA, data.device_id))
         stream = self._current(view.device)
-        return streams.track(view, stream, reused_there=_keeps(value, stream.handle))
+        # CuPy reuses memory on the stream that allocated it, and 14.2 does not tell which that was.
+        # We trust the default stream to be that one, as holding its memory would slow every plain program.
+        return streams.track(view, stream, reused_there=stream.handle in (LEGACY, PER_THREAD))
 
     def adopt(self, view: View) -> Any:
-        return _to_array(view)
+        low, high = _native.span(view)
+        memory = UnownedMemory(low, high - low, view.buffer, view.device.index)
+        return cupy.ndarray(
+            view.shape, view.dtype.numpy, MemoryPointer(memory, view.address - low), view.stride
+        )
 
     def devices(self) -> Sequence[Device]:
         return _devices()
-
-    def reaches(self, device: Device) -> bool:
-        return device in _devices()
 
     def default_device(self) -> Device:
         return Device("cuda", cupy.cuda.runtime.getDevice() if _devices() else 0)

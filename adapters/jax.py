@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,16 +10,19 @@ import jax
 import jaxlib
 import numpy as np
 
-from tensorway.core import _native, device, dtypes, sources, streams
-from tensorway.core._native import Exporter, Importer, Trait, View
-from tensorway.core.backend import BaseBackend
-from tensorway.core.borrowing import Scattered
-from tensorway.core.device import CPU, Device
-from tensorway.core.dtypes import DType
+from tensorway.core import _native
+from tensorway.core._native import StridedShape, Trait, View
+from tensorway.core.backends.base import BaseBackend
+from tensorway.core.copy.reasons import Reason, reasons_for
+from tensorway.core.devices import streams
+from tensorway.core.devices.drivers import LEGACY, Stream
 from tensorway.core.errors import DeviceError, ExchangeError, UnsupportedError, gist, type_name
-from tensorway.core.reasons import Reason, reasons_for
-from tensorway.core.shapes import ENCODINGS, Shape
-from tensorway.core.streams import LEGACY, Stream
+from tensorway.core.exchange import foreign
+from tensorway.core.exchange.copied import Copied, gathered
+from tensorway.core.types import device, dtypes
+from tensorway.core.types.device import CPU, Device
+from tensorway.core.types.dtypes import DType
+from tensorway.core.types.shapes import Shape
 
 _ALIGNMENT = 64
 _UNALIGNED = Reason(f"its address is not aligned to {_ALIGNMENT} bytes, which JAX needs", "unaligned")
@@ -30,7 +34,6 @@ _NARROWER = {
     dtypes.float64: dtypes.float32,
     dtypes.complex128: dtypes.complex64,
 }
-# jaxlib's private module. Only the fast path uses it, where any failure falls to the planner.
 _JAXLIB: Any = getattr(jaxlib, "_jax", None)
 
 
@@ -58,9 +61,9 @@ def _gpus() -> dict[Device, Any]:
 def _capsule(view: View) -> Any:
     """A legacy capsule, which drops read-only: on the CPU, JAX 0.10 donates only its own memory."""
     if not view.size:  # JAX 0.7 logs a warning if even no elements are unaligned
-        return _native.to_capsule(_native.allocate(view.shape, view.dtype))
+        return _native.to_capsule(_native.allocate(StridedShape(view.shape, view.dtype)))
     # JAX 0.10 reads a transposed layout into the stride of an axis of length 1.
-    return _native.to_capsule(_native.review(view, view.shape, view.dtype))
+    return _native.to_capsule(_native.as_strided(view, view.shape, view.dtype))
 
 
 class _Producer:
@@ -79,29 +82,11 @@ class _Producer:
         return device.to_dlpack(self.view.device)
 
 
-def _export(view: View) -> jax.Array | None:
-    """The fast path to JAX. Its own from_dlpack spends most of its time around this one call."""
-    if view.address % _ALIGNMENT or _is_narrowed(view.dtype):
-        return None
-    try:
-        array: jax.Array = _JAXLIB.dlpack_managed_tensor_to_buffer(_capsule(view), _cpu(), None)
-    except (AttributeError, TypeError):  # a release that has changed it
-        return BACKEND.adopt(view)
-    setattr(array, _native.MARK, view.buffer)
-    return array
-
-
-def _import(value: Any) -> View | Scattered | None:
-    """The fast path from JAX."""
-    dtype = _FROM_JAX[value.dtype]
-    if _is_narrowed(dtype):
-        return None
-    if dtype not in dtypes.NUMPY_OWN:
-        return BACKEND.borrow(value)
-    # This waits for the data and holds it as a capsule does. It fails for all but one CPU shard.
-    memory = memoryview(value)
-    address = value.unsafe_buffer_pointer()
-    return _native.wrap(value, address, value.shape, dtype, memory.strides, 0, (1, 0), True, memory)
+def _share_host(view: View) -> Any:
+    # jax.dlpack.from_dlpack spends most of its time around this one private call.
+    with suppress(AttributeError, TypeError):  # a release that has changed it
+        return _JAXLIB.dlpack_managed_tensor_to_buffer(_capsule(view), _cpu(), None)
+    return jax.dlpack.from_dlpack(_Producer(view))
 
 
 class JaxBackend(BaseBackend[jax.Array]):
@@ -109,10 +94,14 @@ class JaxBackend(BaseBackend[jax.Array]):
     dtypes = frozenset(_FROM_JAX.values())
     # JAX takes transposed memory, but 0.7 misreads it, and 0.10 does so when device_put copies it.
     # Sub-byte elements reach it through NumPy, one in each byte.
-    refuses = ENCODINGS & ~Trait.UNPACKED | Trait.PACKED | Trait.NOT_DENSE
+    refuses = Trait.ENCODINGS & ~Trait.UNPACKED | Trait.BIT_PACKED | Trait.NOT_DENSE
     immutable = falls_back = True
-    exporter: Exporter = Exporter(_export, [each for each in dtypes if each.bits >= 8], refuses)
-    importers = {_JAXLIB.ArrayImpl: Importer(_import, exporter)} if hasattr(_JAXLIB, "ArrayImpl") else {}
+    doubtful = tuple(_NARROWER)
+    rebuilt = {  # noqa: RUF012
+        each: Reason(f"JAX takes {each} only by packing it into memory of its own", "unpacked")
+        for each in dtypes
+        if each.bits < 8
+    }
 
     def owns(self, value: object) -> bool:
         return isinstance(value, (jax.Array, jax.core.Tracer, getattr(jax, "Ref", ()))) or _is_sparse(value)
@@ -129,22 +118,27 @@ class JaxBackend(BaseBackend[jax.Array]):
                 f"dtype='{_NARROWER[dtype]}', or call jax.config.update('jax_enable_x64', True)."
             )
 
-    def obstacles(self, tensor: View) -> Sequence[Reason]:
+    def more_obstacles(self, view: View) -> Sequence[Reason]:
         # On a GPU, XLA does not ask who owns the memory that it is told to donate.
-        found = reasons_for(View(tensor), self.refuses | (0 if tensor.device.on_host else Trait.READ_ONLY))
+        found = reasons_for(view, Trait.READ_ONLY) if view.readonly and not view.device.on_host else []
         # JAX 0.10 copies such memory without a word.
-        if tensor.size and tensor.dtype.bits >= 8 and tensor.address % _ALIGNMENT:
-            return [*found, _UNALIGNED]
+        if view.address % _ALIGNMENT and view.size and view.dtype.bits >= 8:
+            found.append(_UNALIGNED)
         return found
 
-    def rebuilds(self, dtype: DType) -> Reason | None:
-        if dtype.bits >= 8:
-            return None
-        return Reason(f"JAX takes {dtype} only by packing it into memory of its own", "unpacked")
+    def borrow(self, value: Any) -> View | Copied:
+        try:
+            # JAX offers a buffer for NumPy's own dtypes in one shard on the CPU. It waits for the data,
+            # and holds it as a capsule does.
+            memory = memoryview(value)
+        except (TypeError, BufferError, ValueError, RuntimeError):
+            return self._borrow_without_buffer(value)
+        address = value.unsafe_buffer_pointer()
+        return _native.wrap(value, address, value.shape, value.dtype, memory.strides, 0, (1, 0), True, memory)
 
-    def borrow(self, value: Any) -> View | Scattered:
+    def _borrow_without_buffer(self, value: Any) -> View | Copied:
         dtype = _plain_dtype(value)
-        reason = _why_scattered(value, dtype)
+        reason = _why_gathered(value, dtype)
         if next(iter(value.devices())).platform != "cpu":
             if reason:
                 raise UnsupportedError(f"cannot share the JAX array: {reason}. Fetch it with jax.device_get.")
@@ -152,9 +146,9 @@ class JaxBackend(BaseBackend[jax.Array]):
         if not value.size:
             return _native.wrap(value, 0, value.shape, dtype, readonly=True)
         if reason:
-            return Scattered(reason, value.shape, dtype, partial(_gather, value))
+            return gathered(reason, value.shape, dtype, partial(_gather, value))
         # The export waits for the data.
-        return _read_only(value, sources.from_dlpack(value.addressable_data(0)), dtype)
+        return _read_only(value, foreign.from_dlpack(value.addressable_data(0)), dtype)
 
     def devices(self) -> Sequence[Device]:
         return (CPU, *_gpus())
@@ -171,14 +165,14 @@ class JaxBackend(BaseBackend[jax.Array]):
 
     def adopt(self, view: View) -> jax.Array:
         array: jax.Array
-        place = _cpu() if view.device.on_host else _gpus()[view.device]
         if view.dtype.bits < 8 or not (view.size or view.device.on_host):
+            place = _cpu() if view.device.on_host else _gpus()[view.device]
             values = _native.to_ndarray(view) if view.size else np.empty(view.shape, view.dtype.numpy)
             # Under jit, device_put would give a tracer. It may still be reading when it returns.
             with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
                 array = jax.device_put(values, place)
             return array.block_until_ready()
-        array = jax.dlpack.from_dlpack(_Producer(view))
+        array = _share_host(view) if view.device.on_host else jax.dlpack.from_dlpack(_Producer(view))
         setattr(array, _native.MARK, view.buffer)
         return array
 
@@ -193,9 +187,9 @@ def _borrow_from_device(value: Any, dtype: DType) -> View:
     shard = value.addressable_data(0)
     kind, index = shard.__dlpack_device__()
     if device.from_dlpack(int(kind), index).kind != "cuda":
-        return _read_only(value, sources.from_dlpack(shard), dtype)
+        return _read_only(value, foreign.from_dlpack(shard), dtype)
     # Given no stream, JAX would have the host wait.
-    view = _read_only(value, sources.from_dlpack(shard, LEGACY), dtype)
+    view = _read_only(value, foreign.from_dlpack(shard, LEGACY), dtype)
     return streams.track(view, Stream(view.device), producer=lambda stream: shard.__dlpack__(stream=stream))
 
 
@@ -214,7 +208,7 @@ def _plain_dtype(value: Any) -> DType:
     if not isinstance(value, jax.Array):
         raise UnsupportedError("a JAX Ref is not an array. Read it first, with ref[...].")
     if jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
-        raise UnsupportedError("a JAX PRNG key means more than its memory. Call jax.random.key_data on it.")
+        raise UnsupportedError("a JAX PRNG key is not a tensor of numbers. Call jax.random.key_data on it.")
     if value.dtype not in _FROM_JAX:
         raise UnsupportedError(f"tensorway has no dtype for {value.dtype}. Call .astype in JAX first.")
     if value.is_deleted():
@@ -229,7 +223,7 @@ def _plain_dtype(value: Any) -> DType:
     return _FROM_JAX[value.dtype]
 
 
-def _why_scattered(value: jax.Array, dtype: DType) -> Reason | None:
+def _why_gathered(value: jax.Array, dtype: DType) -> Reason | None:
     if not value.is_fully_replicated:
         return Reason(f"it is sharded over {len(value.devices())} devices", "sharded")
     if dtype.bits < 8:  # JAX 0.10 lends no sub-byte integers, and reports a byte for each packed element

@@ -1,14 +1,14 @@
 """NumPy, with ml_dtypes for the dtypes that it lacks."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from tensorway.core import dtypes, sources
-from tensorway.core._native import Exporter, Importer, Trait, View
-from tensorway.core.backend import BaseBackend
+from tensorway.core._native import Exporter, Importer, Trait
+from tensorway.core.backends.base import BaseBackend
 from tensorway.core.errors import UnsupportedError
-from tensorway.core.shapes import ENCODINGS
+from tensorway.core.exchange import foreign
+from tensorway.core.types import dtypes
 
 Array = np.ndarray[Any, Any]
 
@@ -19,26 +19,24 @@ class NumpyBackend(BaseBackend[Array]):
     name = "numpy"
     dtypes = frozenset(dtypes.ALL)
     # ml_dtypes holds sub-byte elements one in each byte.
-    refuses = ENCODINGS & ~Trait.UNPACKED | Trait.PACKED
-    exporter: Exporter = Exporter(np.ndarray, dtypes, refuses)
-    importers = {np.ndarray: Importer(np.ndarray, exporter)}  # noqa: RUF012
+    refuses = Trait.ENCODINGS & ~Trait.UNPACKED | Trait.BIT_PACKED
+    exporter = Exporter(np.ndarray, dtypes)
 
     def owns(self, value: object) -> bool:
         return isinstance(value, (np.ndarray, *_SCALARS))
 
-    def borrow(self, value: Array) -> View:
-        if sources.is_masked(type(value)):
-            raise UnsupportedError(
-                "a masked array means more than its memory. Pass x.filled(value), or x.data to drop the mask."
-            )
-        return sources.from_array(np.asarray(value))
+    def importer(self, kind: type) -> Importer:
+        if foreign.is_masked(kind):
+            return Importer((_refuse_masked,), self)
+        return Importer(
+            np.ndarray if issubclass(kind, np.ndarray) else (np.asarray,), self, plain=kind is np.ndarray
+        )
 
-    def adopt(self, view: View) -> Array:
-        array: Array = self.exporter.adopt(view)
-        return array
 
-    def is_plain(self, value: Array) -> bool:
-        return type(value) is np.ndarray
+def _refuse_masked(value: Array) -> NoReturn:
+    raise UnsupportedError(
+        "a masked array's mask would be lost. Pass x.filled(value), or x.data to drop the mask."
+    )
 
 
 BACKEND = NumpyBackend()

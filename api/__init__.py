@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from tensorway import _stored_names
 from tensorway._compare import Report, compare
 from tensorway._convert import (
     Explanation,
@@ -19,10 +20,36 @@ from tensorway._export import export_onnx
 from tensorway._files import load, save
 from tensorway._model import Model
 from tensorway.core._native import Storage
-from tensorway.core.backend import Backend
-from tensorway.core.copies import Copy, no_copies, trace_copies
-from tensorway.core.device import Device
-from tensorway.core.dtypes import (
+from tensorway.core.backends.base import Backend
+from tensorway.core.copy.reasons import Reason
+from tensorway.core.copy.threads import get_num_threads, set_num_threads
+from tensorway.core.copy.tracing import Copy, no_copies, trace_copies
+from tensorway.core.errors import (
+    ArgumentError,
+    ClosedError,
+    CopyRequiredError,
+    DeviceError,
+    ExchangeError,
+    ExportError,
+    FileError,
+    InputError,
+    MissingFrameworkError,
+    ModelError,
+    ModelNotFoundError,
+    NoSuchFileError,
+    NoSuchOutputError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    PluginError,
+    TensorwayError,
+    UnsupportedError,
+)
+from tensorway.core.models.runtime import ValueInfo
+from tensorway.core.tensors.memory import Requirements
+from tensorway.core.tensors.normalize import normalize
+from tensorway.core.tensors.tensor import Tensor, TensorData, empty, zeros
+from tensorway.core.types.device import Device
+from tensorway.core.types.dtypes import (
     DType,
     bfloat16,
     complex64,
@@ -50,36 +77,10 @@ from tensorway.core.dtypes import (
     uint32,
     uint64,
 )
-from tensorway.core.dtypes import bool as bool  # not in __all__, where it would hide the built-in
-from tensorway.core.errors import (
-    ArgumentError,
-    ClosedError,
-    CopyRequiredError,
-    DeviceError,
-    ExchangeError,
-    ExportError,
-    FileError,
-    InputError,
-    MissingFrameworkError,
-    ModelError,
-    ModelNotFoundError,
-    NoSuchFileError,
-    NoSuchOutputError,
-    OutOfMemoryError,
-    OutOfRangeError,
-    PluginError,
-    TensorwayError,
-    UnsupportedError,
-)
-from tensorway.core.info import TensorInfo
-from tensorway.core.memory import Requirements
-from tensorway.core.normalize import normalize
-from tensorway.core.outputs import Outputs
-from tensorway.core.quant import Quant
-from tensorway.core.reasons import Reason
-from tensorway.core.runtime import ValueInfo
-from tensorway.core.tensor import Tensor, TensorData, empty, zeros
-from tensorway.core.threads import get_num_threads, set_num_threads
+from tensorway.core.types.dtypes import bool as bool  # not in __all__, where it would hide the built-in
+from tensorway.core.types.info import TensorInfo
+from tensorway.core.types.outputs import Outputs
+from tensorway.core.types.quant import Quant
 
 __version__ = "0.2.0"
 
@@ -163,6 +164,8 @@ __all__ = [
     "uint64",
     "zeros",
 ]
+
+_stored_names.keep({name: globals()[name] for name in __all__})
 
 if _typing.TYPE_CHECKING:
     from tensorway import serving as serving

@@ -15,10 +15,11 @@ from tensorway._files.atomic import staged
 from tensorway._files.contents import PathLike, as_path
 from tensorway._model import Model
 from tensorway._names import flatten, some
-from tensorway.core import borrowing, containers, handoff, registry
+from tensorway.core import _native
+from tensorway.core.backends.neutral import TENSORS
 from tensorway.core.errors import ArgumentError, ExportError, InputError, ModelError, gist
-from tensorway.core.runtime import Axes, Bounds
-from tensorway.core.tensor import TENSORS
+from tensorway.core.models import runtimes
+from tensorway.core.models.runtime import Axes, Bounds
 
 _LONGEST = 8192
 """A longer bound is only reported: to run the model there could take any time and memory."""
@@ -58,7 +59,7 @@ def export_onnx(
     }
     if not all(type(length) is int and length > 0 for each in lengths.values() for length in each):
         raise ArgumentError(f"check_lengths holds positive integers, not {check_lengths!r}")
-    registry.runtime("ort")  # if it is missing, say so before the export takes its time
+    runtimes.runtime("ort")  # if it is missing, say so before the export takes its time
 
     results = _tensor_results(model, example.values)
     defaults = [f"{name}_out" if name in example.tensors else name for name in results]
@@ -68,7 +69,7 @@ def export_onnx(
 
     # PyTorch 2.13 takes a length of 1 for a constant.
     traced = example.resized({symbol: 2 for symbol, length in example.lengths.items() if length == 1})
-    feeds, _ = model._signature.feeds(calls.fresh(traced))
+    feeds = model._signature.feeds(calls.fresh(traced), {})
     named = zip(example.tensors, calls.tensors_of(feeds).values(), strict=True)
     inputs = {name: (tensor, example.axes[name]) for name, tensor in named}
     with staged(file, alone=False) as temporary:
@@ -92,7 +93,7 @@ def _names(kind: str, given: Sequence[str] | None, defaults: list[str]) -> list[
 
 def _tensor_results(model: Model, values: dict[Any, Any]) -> dict[str, Any]:
     results = {name: each for name, each in flatten(calls.call(model, values)).items() if each is not None}
-    if others := [name for name, each in results.items() if not containers.is_tensor(each)]:
+    if others := [name for name, each in results.items() if not _native.is_tensor(each)]:
         raise ExportError(
             f"ONNX outputs are tensors, and the model's {some(others)} is not. Return tensors only."
         )
@@ -112,11 +113,11 @@ class _Example:
         own = calls.tensors_of(self.values)
         self.names = _names("input", names, list(own))
         self.tensors = dict(zip(self.names, own.values(), strict=True))
-        self._shapes = {name: borrowing.describe(each).view.shape for name, each in self.tensors.items()}
+        self._shapes = {name: _native.describe(each)[0].shape for name, each in self.tensors.items()}
         self.axes: dict[str, dict[int, str]] = {name: {} for name in self.names}
         self.lengths: dict[str, int] = {}
         if dynamic is not None and not isinstance(dynamic, Mapping):
-            raise ArgumentError(f"dynamic_axes is a dict such as {{0: 'batch'}}, not {dynamic!r}")
+            raise ArgumentError(f"dynamic_axes must be a dict such as {{0: 'batch'}}, not {dynamic!r}")
         for key, value in (dynamic or {}).items():
             if isinstance(key, int):
                 holders = [name for name, shape in self._shapes.items() if -len(shape) <= key < len(shape)]
@@ -153,10 +154,8 @@ class _Example:
                 array = as_array(name, tensor)
                 for axis, length in axes.items():
                     array = array.take(np.arange(length), axis, mode="wrap")
-                changed[id(tensor)] = handoff.hand_off(array, TENSORS)
-        resized: dict[Any, Any] = containers.map_tensors(
-            lambda leaf: changed.get(id(leaf), leaf), self.values
-        )
+                changed[id(tensor)] = _native.hand_off(array, TENSORS)
+        resized: dict[Any, Any] = _native.map_tensors(lambda leaf: changed.get(id(leaf), leaf), self.values)
         return resized
 
 

@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tensorway.core import containers
+from tensorway.core import _native
 from tensorway.core.errors import ArgumentError
-from tensorway.core.outputs import Outputs
+from tensorway.core.types.outputs import Outputs
 
 MAX_VALUES = 2_000_000
 """A small pickle can share its containers so that they unfold into billions of names."""
@@ -25,15 +25,15 @@ def flatten(tree: object, root: str = "") -> dict[str, Any]:
     def visit(value: Any, name: str | None, depth: int) -> None:
         nonlocal visited
         visited += 1 + len(name or "") // 1000  # shared keys make long names for nothing, too
-        if depth > containers.MAX_DEPTH:
+        if depth > _native.MAX_DEPTH:
             raise ArgumentError(
-                f"the containers are nested more than {containers.MAX_DEPTH} deep, or contain themselves"
+                f"the containers are nested more than {_native.MAX_DEPTH} deep, or contain themselves"
             )
         if visited > MAX_VALUES:
             raise ArgumentError(f"the containers unfold into more than {MAX_VALUES:,} values")
         if isinstance(value, list | tuple) and id(value) not in plain:
             plain[id(value)] = _PLAIN.issuperset(map(type, value))
-        if containers.is_container(value) and not plain.get(id(value)):
+        if _native.is_container(value) and not plain.get(id(value)):
             for key, item in _items(value):
                 visit(item, str(key) if name is None else f"{name}.{key}", depth + 1)
         elif (label := root if name is None else name) in leaves:

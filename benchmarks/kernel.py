@@ -13,7 +13,7 @@ from kernel_cases import CASES, check
 from timing import nanoseconds, print_machine, table
 
 import tensorway as tw
-from tensorway.core import programs
+from tensorway.core import _native
 
 
 def use_threads(count):
@@ -61,10 +61,10 @@ def main():
     parser.add_argument("--chart", help="write the chart to this file")
     parser.add_argument("--only", default="", help="run the rows with this in their name")
     parser.add_argument(
-        "--instructions", choices=programs.instruction_sets(), default=programs.instruction_sets()[-1]
+        "--instructions", choices=_native.instruction_sets(), default=_native.instruction_sets()[-1]
     )
     arguments = parser.parse_args()
-    programs.use_instruction_set(arguments.instructions)
+    _native.use_instruction_set(arguments.instructions)
     print_machine()
     print(f"OpenCV {cv2.__version__}; the kernel uses {arguments.instructions}")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -18,7 +18,7 @@ from kernel import use_threads
 from timing import nanoseconds, print_machine, table
 
 import tensorway as tw
-from tensorway.core import programs
+from tensorway.core import _native
 
 DTYPES = [
     "bool",
@@ -104,8 +104,8 @@ def compare(a, target, more):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--instructions", default=programs.instruction_sets()[-1])
-    programs.use_instruction_set(parser.parse_args().instructions)
+    parser.add_argument("--instructions", default=_native.instruction_sets()[-1])
+    _native.use_instruction_set(parser.parse_args().instructions)
     warnings.simplefilter("ignore")
     use_threads(1)
     print_machine()

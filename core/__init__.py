@@ -1,6 +1,5 @@
-"""The neutral tensor and the decision to share or copy. It imports no framework but NumPy."""
+"""The neutral tensor and the planner. It imports no framework but NumPy. See docs/architecture.md."""
 
-# Importing these fills the native dtype table and registers Tensor as a backend.
-from tensorway.core import dtypes, tensor
+from tensorway.core import _native, callbacks
 
-__all__ = ["dtypes", "tensor"]
+_native.connect(callbacks)

@@ -1,59 +1,81 @@
-"""The native module: ownership, DLPack in and out, the fast path and the copy kernel."""
+"""The native module: views and their ownership, the planner, and the copy kernel."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from enum import Enum
-from typing import Any, Final, TypeVar, final
+from types import ModuleType
+from typing import Any, Final, final, overload
 
 import numpy as np
 
-from tensorway.core.copies import Request
-from tensorway.core.device import Device
-from tensorway.core.dtypes import DType
-from tensorway.core.info import TensorInfo
-from tensorway.core.meaning import Meaning
-from tensorway.core.programs import Nest
-from tensorway.core.tensor import Tensor
+from tensorway.core.backends.base import BaseBackend
+from tensorway.core.copy.reasons import Reason
+from tensorway.core.devices.backend import DeviceBackend
+from tensorway.core.devices.drivers import Affine, Nest
+from tensorway.core.models.runtime import ValueInfo
+from tensorway.core.tensors.tensor import Tensor as Tensor  # set by define_tensor
+from tensorway.core.types.device import Device, DeviceLike
+from tensorway.core.types.dtypes import DType, DTypeLike
+from tensorway.core.types.info import TensorInfo
+from tensorway.core.types.metadata import Metadata
+from tensorway.core.types.shapes import Shape, ShapeLike
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Array = np.ndarray[Any, Any]
+_Symbols = dict[str, tuple[int, str]]
+
+def connect(callbacks: ModuleType, /) -> None: ...
+
+# native/tensor/
+
+MARK: str
+"""The attribute under which a value that we exported remembers its Storage."""
+MAX_BYTES: int
+dtype_spellings: dict[object, DType]
 
 class Trait:
-    """See native/layout.h."""
+    """The bits of tensor/strided_shape.h, and the Causes of convert/planner.h."""
 
     READ_ONLY: Final[int]
     NEGATIVE_STRIDE: Final[int]
     NOT_DENSE: Final[int]
     FRACTIONAL_STRIDE: Final[int]
     UNALIGNED: Final[int]
-    PACKED: Final[int]
+    BIT_PACKED: Final[int]
     BYTE_SWAPPED: Final[int]
     NEGATED: Final[int]
     CONJUGATED: Final[int]
     UNPACKED: Final[int]
     PAIRED: Final[int]
     PRODUCER_COPY: Final[int]
+    ENCODINGS: Final[int]
+    CAST: Final[int]
+    LAYOUT: Final[int]
+    RESHAPE: Final[int]
+    PYTHON_VALUES: Final[int]
+    COPY_TRUE: Final[int]
 
 @final
 class Storage:
     def __new__(cls, size: int, *, device: object = "cpu", alignment: int = 64) -> Storage: ...
-    @property
-    def address(self) -> int: ...
-    @property
-    def size(self) -> int: ...
-    @property
-    def readonly(self) -> bool: ...
-    @property
-    def device(self) -> Device: ...
+    address: Final[int]
+    size: Final[int]
+    readonly: Final[bool]
+    device: Final[Device]
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
-class Layout:
-    """A shape, a dtype and strides that are checked and measured."""
+class StridedShape:
+    """A shape, a dtype and byte strides that are checked and measured. No strides means dense."""
 
     def __init__(
-        self, shape: Sequence[int], dtype: DType, stride: Sequence[int] | None, encoding: int = 0
+        self, shape: ShapeLike, dtype: DType, stride: ShapeLike | None = None, encoding: int = 0
     ) -> None: ...
-    stride: Final[tuple[int, ...] | None]
+    shape: Final[Shape]
+    dtype: Final[DType]
+    stride: Final[Shape | None]
     nbytes: Final[int]
+    mem_size: Final[int]
+    may_overlap: Final[bool]
     traits: Final[int]
     low: Final[int]
     high: Final[int]
@@ -61,148 +83,29 @@ class Layout:
 class View:
     def __init__(self, other: View, /) -> None: ...
     @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def stride(self) -> tuple[int, ...] | None: ...
-    @property
-    def dtype(self) -> DType: ...
-    @property
-    def device(self) -> Device: ...
+    def shape(self) -> Shape: ...
     @property
     def rank(self) -> int: ...
     @property
     def size(self) -> int: ...
     @property
     def nbytes(self) -> int: ...
-    @property
-    def address(self) -> int: ...
-    @property
-    def readonly(self) -> bool: ...
-    @property
-    def buffer(self) -> Storage: ...
-    @property
-    def closed(self) -> bool: ...
-    @property
-    def _meaning(self) -> Meaning | None: ...
-    @property
-    def _info(self) -> TensorInfo | None: ...
+    stride: Final[Shape | None]
+    dtype: Final[DType]
+    device: Final[Device]
+    address: Final[int]
+    readonly: Final[bool]
+    buffer: Final[Storage]
+    closed: Final[bool]
+    _metadata: Final[Metadata | None]
+    _info: Final[TensorInfo | None]
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
-class Exporter:
-    """See native/fast_path.h."""
-
-    def __init__(
-        self,
-        route: object,
-        dtypes: Iterable[DType],
-        refuses: int,
-        keeper: Callable[[Any], object] | None = None,
-        wrapper: tuple[type, *tuple[str, ...]] | None = None,
-        stream: object = None,
-    ) -> None: ...
-    def adopt(self, view: View, /) -> Any:
-        """The view as the framework's value, unchecked."""
-    def share(self, value: object, will_not_write: bool, /) -> Any | None:
-        """The value in this framework, or None if the planner must decide."""
-    def share_with_shape(
-        self, value: object, will_not_write: bool, /
-    ) -> tuple[Any, tuple[int, ...]] | None: ...
-
-class Importer:
-    """See native/fast_path.h."""
-
-    def __init__(
-        self,
-        route: object,
-        home: Exporter,
-        dtypes: dict[DType, Any] = ...,
-        vetoes: tuple[Callable[[Any], bool], ...] = (),
-        complex_vetoes: tuple[Callable[[Any], bool], ...] = (),
-        is_tracked: Callable[[Any], bool] | None = None,
-        backing: str | None = None,
-        bounds: tuple[Callable[[Any], int], Callable[[Any], int]] | None = None,
-        pin: tuple[Callable[[Any], bool], Callable[[Any], object], Callable[[Any], None]] | None = None,
-        keeps: Callable[[Any, int], bool] | None = None,
-    ) -> None: ...
-
-class Operation(Enum):
-    NORMALIZE = ...
-    NORMALIZE_DOUBLE = ...
-    DEQUANTIZE = ...
-    QUANTIZE = ...
-    QUANTIZE_FLOAT = ...
-
-class Program:
-    """See native/program.h."""
-
-    def __init__(
-        self,
-        source: Layout,
-        destination: Layout,
-        nests: Sequence[Nest],
-        blanks: Sequence[Nest],
-        maths: Sequence[tuple[Operation, float, bytes, bytes]],
-        /,
-    ) -> None: ...
-    def run(self, source: View, destination: View, /) -> None: ...
-
-MARK: str
-watch: ContextVar[int]
-importers: dict[type, Importer]
-exporters: dict[str, Exporter]
-
-def accelerate(slow: _Function, name: str, doc: str, /) -> _Function:
-    """The native front of `convert`, `as_tensor` or `cast`. What it cannot do goes to `slow`."""
-
-def is_exchange_api(capsule: object, /) -> bool: ...
 def define_dtype(dtype: DType, code: int, bits: int, numpy: np.dtype[Any], /) -> None: ...
-def traits(view: View, /) -> int: ...
+def define_tensor(kind: type[View], /) -> None: ...
 def on_host(dlpack_kind: int, /) -> bool: ...
-def span(view: View, /) -> tuple[int, int]:
-    """The first address that the elements touch, and the one after the last."""
-
-def allocate(
-    shape: Sequence[int],
-    dtype: DType,
-    stride: Sequence[int] | None = None,
-    encoding: int = 0,
-    zeroed: bool = False,
-) -> View: ...
-def wrap(
-    keeper: object,
-    address: int,
-    shape: Sequence[int],
-    dtype: DType,
-    stride: Sequence[int] | None = None,
-    encoding: int = 0,
-    device: tuple[int, int] = (1, 0),
-    readonly: bool = False,
-    also: object = None,
-) -> View:
-    """A view of memory that `keeper` and `also` keep alive. The address is trusted."""
-
-def review(
-    base: View,
-    shape: Sequence[int],
-    dtype: DType,
-    stride: Sequence[int] | None = None,
-    encoding: int = 0,
-    offset: int = 0,
-) -> View:
-    """Another layout, `offset` bytes from the base's first element, checked against the storage."""
-
-def as_cpu(view: View, /) -> View:
-    """The view, with pinned memory labelled as the CPU's."""
-
-def owner(view: View, /) -> Any:
-    """What keeps the memory alive, under any number of Storages."""
-
-def reown(view: View, owner: object, /) -> View:
-    """The view on a new Storage of the same span. `owner` must keep the old one alive."""
-
-def is_allocated(view: View, /) -> bool:
-    """Whether tensorway allocated its storage, on the host."""
-
+def is_on_host(view: View, /) -> bool: ...
+def allocate(shape: StridedShape, zeroed: bool = False) -> View: ...
 def allocate_storage(size: int, zeroed: bool, alignment: int, /) -> Storage: ...
 def borrow_storage(
     address: int,
@@ -215,42 +118,265 @@ def borrow_storage(
 def whole(storage: Storage, /) -> View:
     """All of its bytes."""
 
-def describe(view: View, meaning: Meaning | None, info: TensorInfo | None = None) -> None:
-    """Sets these two on a view that nobody else holds yet."""
+def wrap(
+    owner: object,
+    address: int,
+    shape: ShapeLike,
+    dtype: DTypeLike,
+    stride: ShapeLike | None = None,
+    encoding: int = 0,
+    device: tuple[int, int] = (1, 0),
+    readonly: bool = False,
+    also: object = None,
+) -> View:
+    """A view of memory that `owner` and `also` keep alive. The address is trusted."""
 
+def as_strided(
+    base: View,
+    shape: ShapeLike,
+    dtype: DType,
+    stride: ShapeLike | None = None,
+    encoding: int = 0,
+    offset: int = 0,
+) -> View:
+    """Another shape, `offset` bytes from the base's first element, checked against the storage."""
+
+def as_cpu(view: View, /) -> View:
+    """The view, with pinned memory labelled as the CPU's."""
+
+def with_owner(view: View, owner: object, /) -> View:
+    """The view on a new Storage of the same span. `owner` must keep the old one alive."""
+
+def owner(view: View, /) -> Any:
+    """What keeps the memory alive, under any number of Storages."""
+
+def span(view: View, /) -> tuple[int, int]:
+    """The first address that the elements touch, and the one after the last."""
+
+def is_allocated(view: View, /) -> bool:
+    """Whether tensorway allocated its storage, on the host."""
+
+def set_metadata(view: View, metadata: Metadata | None, info: TensorInfo | None = None) -> None:
+    """For a view that nobody else holds yet."""
+
+def traits(view: View, /) -> int: ...
+def storage_shape(view: View, /) -> Shape: ...
+def logical_shape(view: View, /) -> Shape: ...
+def to_tensor(view: View, /) -> Tensor: ...
 def become(view: View, other: View, /) -> None: ...
 def close(view: View, /) -> None: ...
-def define_tensor(kind: type[View], /) -> None: ...
-def storage_shape(view: View, /) -> tuple[int, ...]: ...
 
-# See native/windows.cpp. The first three keep the base's meaning.
+# See tensor/slicing.cpp. These keep the base's metadata.
 def region(base: View, start: object, shape: object, /) -> Tensor: ...
 def select(base: View, key: tuple[object, ...], /) -> Tensor: ...
 def batch(base: View, index: object, /) -> Tensor: ...
-def reshape(base: View, shape: object, /) -> Tensor | None: ...
-def reshape_view(base: View, shape: object, /) -> View | None: ...
-def resolve_shape(shape: object, size: int, /) -> tuple[int, ...]: ...
 
-# See native/replay.h.
-def replay(value: object, destination: object, /, *request: object) -> Any | None: ...
-def remember(
-    request: Request,
-    value: object,
-    destination: object,
-    program: Program,
-    source: View,
-    result: View,
-    exporter: Exporter | None,
-    yields_to: int,
-    /,
-) -> None: ...
-def numbers_key(a: object, b: object, c: object, /) -> bytes | None: ...
-def forget() -> None: ...
+# See tensor/rearrange.h.
+def resolve_shape(shape: object, size: int, /) -> Shape: ...
+@overload
+def reshape_view(base: Tensor, shape: object, /) -> Tensor | None: ...
+@overload
+def reshape_view(base: View, shape: object, /) -> View | None: ...
+def axis_order(layout: object, rank: int, labels: str | None, /) -> Shape: ...
+def labels_conflict(a: str | None, b: str | None, /) -> bool: ...
+def permuted_if_dense(base: View, order: Shape, /) -> View | None: ...
+
+# native/exchange/
+
+MAX_DEPTH: int
+EXCHANGE_API: object
+targets: dict[str, Target]
+importers: dict[type, Importer]
+
+class Importer:
+    """How to read the values of one type. For `route`, see Route in exchange/target.h.
+
+    Steps end in a View, an array, a DLPack capsule or a Copied.
+
+    plain: the value can be the result of a hand-off to its own framework.
+    builds: the one step makes an array of Python numbers, as `python_values.to_array` does.
+    dlpack: the steps tell no stream, so `track` is asked about a value on a device.
+    is_tracked: whether autograd follows the value, so that even its own framework gets an alias.
+    is_negated, is_conjugated: whether the value has that lazy bit.
+    byte_dtypes: by the value's own dtype, what it holds when DLPack says int8 or uint8.
+    backing: the attribute that may name the NumPy array whose memory the value borrows.
+    owner: gives the object that owns the value's memory, if that is not the value.
+    bounds: give that owner's size and its address, to check the view against.
+    freeze: tells whether the owner's memory may move. Then two functions of the value that forbid it: a
+        quick one for untracked values of NumPy's own dtypes, and one for any.
+    alias: the framework's own ways to detach the value, and to view it in another shape.
+    guard: makes the context manager in which all of these are called.
+    """
+
+    def __init__(
+        self,
+        route: object,
+        backend: DeviceBackend | None = None,
+        plain: bool = True,
+        builds: bool = False,
+        dlpack: bool = False,
+        is_tracked: Callable[[Any], bool] | None = None,
+        is_negated: Callable[[Any], bool] | None = None,
+        is_conjugated: Callable[[Any], bool] | None = None,
+        byte_dtypes: Mapping[Any, DType] | None = None,
+        backing: str | None = None,
+        owner: Callable[[Any], object] | None = None,
+        bounds: tuple[Callable[[Any], int], Callable[[Any], int]] | None = None,
+        freeze: tuple[Callable[[Any], bool], Callable[[Any], object], Callable[[Any], object]] | None = None,
+        alias: tuple[Callable[[Any], object], Callable[[Any, Shape], object]] | None = None,
+        guard: Callable[[], AbstractContextManager[Any]] | None = None,
+    ) -> None: ...
+
+class Exporter:
+    """A built-in way to make a framework's values of those dtypes. Steps start from a DLPack capsule.
+
+    owner: as in Importer. That object gets the MARK.
+    wrapper: a class and its instances' attributes. An instance is made without running __init__: the first
+        attribute holds what the route gave, and the others None.
+    """
+
+    def __init__(
+        self,
+        route: object,
+        dtypes: Iterable[DType],
+        owner: Callable[[Any], object] | None = None,
+        wrapper: tuple[type, *tuple[str, ...]] | None = None,
+    ) -> None: ...
+    def __call__(self, view: View, /) -> Any: ...
+
+class Target:
+    """See exchange/target.h."""
+
+    def __init__(
+        self, backend: BaseBackend[Any], certain: Iterable[DType], has_obstacles: bool, has_is_tensor: bool
+    ) -> None: ...
+
+def export(backend: DeviceBackend, view: View, writes: bool, /) -> Any: ...
+def backend_of(value: object, /) -> BaseBackend[Any] | None: ...
+def is_exchange_api(capsule: object, /) -> bool: ...
+def from_ndarray(array: _Array, /) -> View: ...
+def to_ndarray(view: View, /) -> _Array: ...
+def from_capsule(capsule: object, owner: object = None) -> View: ...
+def to_capsule(view: View, versioned: bool = False, copied: bool = False) -> Any: ...
+
+# See exchange/containers.h.
+def is_tensor(value: object, /) -> bool: ...
+def is_container(value: object, /) -> bool: ...
+def map_tensors(function: Callable[[Any], Any], value: object, reuses: bool = False) -> Any: ...
+
+# native/convert/
+
+copy_scopes: ContextVar[Any]
+
+# These five are public. convert/verbs.cpp has their docstrings.
+def convert(
+    x: object,
+    target: str,
+    dtype: DTypeLike = None,
+    device: DeviceLike = None,
+    layout: str | None = None,
+    copy: bool | None = None,
+    will_not_write: bool = False,
+) -> Any: ...
+def as_tensor(x: object, *, dtype: DTypeLike = None, copy: bool | None = None) -> Tensor: ...
+def cast(x: object, dtype: DTypeLike, *, copy: bool | None = None) -> Any: ...
+def reshape(x: object, shape: ShapeLike, *, copy: bool | None = None) -> Any: ...
+def to_device(x: object, device: DeviceLike, *, copy: bool | None = None) -> Any: ...
+def hand_off(
+    x: object,
+    target: str | DeviceBackend,
+    copy: bool | None = None,
+    will_not_write: bool = False,
+    *,
+    dtype: DTypeLike = None,
+    device: DeviceLike = None,
+    layout: str | None = None,
+    shape: ShapeLike | None = None,
+    why: Reason | None = None,
+) -> Any:
+    """`convert` for one tensor, list of numbers or View. `why` is copy=True in other words."""
+
+def explain(x: object, target: str, /, *options: object) -> list[tuple[list[Reason], int]]:
+    """The reasons and the bytes of each copy that `convert` would make."""
+
+def to_consumer(tensor: View, device: DeviceLike, copy: bool | None, /) -> View:
+    """A view that any DLPack consumer can take."""
+
+def describe(value: object, /) -> tuple[View, Reason | None]:
+    """The value's memory. If a Reason comes with it, that is a copy's, and may hold nothing yet."""
+
+def read(value: object, wanted: DType | None = None) -> View:
+    """The value's elements. Python numbers are kept exactly enough to check them against `wanted`."""
+
+def writable(value: object, /) -> View: ...
+def overlap(a: View, b: View, /) -> bool: ...
+def check_cast(source: DType, destination: DType, /) -> None: ...
+def empty(shape: ShapeLike, dtype: DTypeLike, device: DeviceLike, zeroed: bool, /) -> Tensor: ...
+def empty_like(view: View, /) -> Tensor:
+    """With the view's metadata, and with its strides where they make sense for new memory."""
+
+def copy_into(source: View, destination: View, transform: Transform, why: Reason | None, /) -> None:
+    """The caller has checked that the shapes agree. With no `why`, the copy is not traced."""
+
+def copy_as(
+    source: View, dtype: DTypeLike, metadata: Metadata | None, transform: Transform, why: Reason | None, /
+) -> Tensor:
+    """As `copy_into`, with new, dense memory for the destination."""
+
+def normalize(*arguments: object) -> Any: ...
+
+class Operation(Enum):
+    NORMALIZE = ...
+    NORMALIZE_DOUBLE = ...
+    DEQUANTIZE = ...
+    QUANTIZE = ...
+    QUANTIZE_FLOAT = ...
+
+class Mode(Enum):
+    VALUES = ...
+    CODES = ...
+    STORAGE = ...
+    ZEROS = ...
+
+class Transform:
+    """See convert/copy_loops.h."""
+
+    def __init__(self, mode: Mode, order: Shape = ()) -> None: ...
+    mode: Final[Mode]
+    def loops(
+        self, source: View, destination: View, /
+    ) -> tuple[list[Nest], list[Nest], tuple[Affine, ...]]: ...
+    def run_on_host(self, source: View, destination: View, /) -> None: ...
+
+class Feeder:
+    """Hands a model's typed inputs to the backend `receiver`. The settings are those of a Runner."""
+
+    def __init__(
+        self,
+        receiver: DeviceBackend,
+        as_array: Collection[DType],
+        casts: bool,
+        writes: bool = False,
+        takes_host_inputs: bool = False,
+        device: DeviceLike = "cpu",
+    ) -> None: ...
+    def feed(self, value: object, dtype: DType, /) -> Any: ...
+    def feed_all(
+        self,
+        values: dict[Any, Any],
+        infos: dict[str, ValueInfo],
+        symbols: _Symbols,
+        check_dims: bool,
+        signature: object,
+        /,
+    ) -> dict[Any, Any]: ...
+
+def misfit(info: ValueInfo, shape: Sequence[int], symbols: _Symbols, check_dims: bool, /) -> str | None: ...
+def deliver(value: object, target: str | DeviceBackend, is_implied: bool, /) -> Any:
+    """Hands a result off. If the caller did not name the target, NumPy stands in where that falls back."""
+
 def set_thread_count(wanted: int, quota: int, /) -> None: ...
 def thread_count() -> int: ...
 def instruction_sets() -> list[str]: ...
-def use_instruction_set(index: int, /) -> None: ...
-def from_ndarray(array: np.ndarray[Any, Any], /) -> View: ...
-def to_ndarray(view: View, /) -> np.ndarray[Any, Any]: ...
-def from_capsule(capsule: object, keeper: object = None) -> View: ...
-def to_capsule(view: View, versioned: bool = False, copied: bool = False) -> Any: ...
+def use_instruction_set(name: str, /) -> None:
+    """For tests and benchmarks. The results are the same on each."""

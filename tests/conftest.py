@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tensorway.core import programs
+from tensorway.core import _native
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 pytest.register_assert_rewrite("support")
@@ -23,9 +23,9 @@ def pytest_addoption(parser):
     parser.addoption("--simulated-gpu", action="store_true", help="run tests/cuda on a simulated driver")
 
 
-@pytest.fixture(params=programs.instruction_sets())
+@pytest.fixture(params=_native.instruction_sets())
 def instruction_set(request):
     """Runs a test on each path of the kernel that this CPU has."""
-    programs.use_instruction_set(request.param)
+    _native.use_instruction_set(request.param)
     yield request.param
-    programs.use_instruction_set(programs.instruction_sets()[-1])
+    _native.use_instruction_set(_native.instruction_sets()[-1])

@@ -9,8 +9,8 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from tensorway.core.devices.drivers import Stream
 from tensorway.core.errors import DeviceError, OutOfMemoryError
-from tensorway.core.streams import Stream
 
 
 def call(function: Callable[..., Any], *arguments: object) -> Any:

@@ -10,12 +10,12 @@ from tensorway.adapters.cuda import compiler, kernel, pools
 from tensorway.adapters.cuda.contexts import Event, call, context, handle_of
 from tensorway.adapters.cuda.pinned import PinnedPool, configured_limit
 from tensorway.adapters.cuda.reaper import Reaper
-from tensorway.core import _native, device, dtypes, programs
-from tensorway.core._native import Storage, View
-from tensorway.core.device import CPU, Device
+from tensorway.core import _native
+from tensorway.core._native import Mode, Storage, Transform, View
+from tensorway.core.devices.drivers import Loops, Stream
 from tensorway.core.errors import DeviceError, ExchangeError, gist
-from tensorway.core.programs import Loops
-from tensorway.core.streams import Stream
+from tensorway.core.types import device, dtypes
+from tensorway.core.types.device import CPU, Device
 
 _OLDEST = 12050  # for cuCtxRecordEvent
 _CPU_KIND, _PINNED_KIND = (device.to_dlpack(each)[0] for each in (CPU, Device("cuda_host")))
@@ -84,7 +84,7 @@ class CudaDriver:
     def allocate_pinned(self, size: int) -> Storage:
         return self.pinned.allocate(size, _PINNED_KIND)
 
-    def allocate_landing(self, size: int) -> Storage:
+    def allocate_for_download(self, size: int) -> Storage:
         pinned = self.pinned.lend(size, _CPU_KIND) if size >= _STAGED_FROM else None
         return _native.allocate_storage(size, False, 64) if pinned is None else pinned
 
@@ -121,15 +121,17 @@ class CudaDriver:
         in_flight: list[Event] = []
         for start in range(0, size, chunk):
             length = min(chunk, size - start)
-            piece = _native.review(source, [length], dtypes.uint8, offset=start)
-            slot = _native.review(_native.whole(staging), [length], dtypes.uint8, offset=start % (2 * chunk))
+            piece = _native.as_strided(source, [length], dtypes.uint8, offset=start)
+            slot = _native.as_strided(
+                _native.whole(staging), [length], dtypes.uint8, offset=start % (2 * chunk)
+            )
             if start >= 2 * chunk:
                 in_flight.pop(0).wait()
-            programs.for_storage(piece, slot).run(piece, slot)
+            Transform(Mode.STORAGE).run_on_host(piece, slot)
             call(cu.cuMemcpyHtoDAsync, address + start, slot.address, length, queue)
             if start + 2 * chunk < size:
                 in_flight.append(Event(context(stream.device.index), stream))
 
     def run(self, loops: Loops, source: View, destination: View, stream: Stream) -> None:
         with context(stream.device.index):
-            kernel.run(loops, source, destination, stream, self)
+            kernel.run(loops, source, destination, stream)

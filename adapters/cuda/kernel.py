@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate
 from math import gcd, prod
 from typing import Any
@@ -17,15 +17,14 @@ from tensorway.adapters.cuda.compiler import Variant
 from tensorway.adapters.cuda.contexts import Event, call, context, handle_of
 from tensorway.core import _native
 from tensorway.core._native import Operation, Trait, View
-from tensorway.core.device import Device
-from tensorway.core.drivers import Driver
-from tensorway.core.programs import Loops, Nest
-from tensorway.core.streams import Stream
+from tensorway.core.devices import drivers
+from tensorway.core.devices.drivers import Affine, Loops, Nest, Stream
+from tensorway.core.types.device import Device
 
 # These numbers are those of convert.cu, which knows a dtype by its ONNX number.
 _BLANK = 0
 _SOURCE_FLAGS = {
-    Trait.PACKED: 1,
+    Trait.BIT_PACKED: 1,
     Trait.UNPACKED: 2,
     Trait.BYTE_SWAPPED: 4,
     Trait.NEGATED: 8,
@@ -53,23 +52,17 @@ class Launch:
     """The end of Job in convert.cu, from its count on."""
 
 
-def _fused(loops: list[Loop]) -> list[Loop]:
-    """Innermost first, so that neighbouring threads write neighbouring elements."""
-    fused: list[Loop] = []
-    for length, steps in sorted(loops, key=lambda loop: abs(loop[1][1])):
-        if fused and steps == [fused[-1][0] * step for step in fused[-1][1]]:
-            fused[-1] = (fused[-1][0] * length, fused[-1][1])
-        else:
-            fused.append((length, steps))
-    return fused or [(1, [0] * 5)]
-
-
-def _launch(loops: Loops, nest: Nest, is_blank: bool, skews: tuple[int, int]) -> Launch:
-    start, axes = nest[0], _fused(nest[1])
-    source, destination = loops.source.layout, loops.destination.layout
-    widths = loops.source.dtype.numpy.itemsize, loops.destination.dtype.numpy.itemsize
-    flags = 0 if is_blank else sum(flag for trait, flag in _SOURCE_FLAGS.items() if source.traits & trait)
-    flags |= _TO_PACKED if destination.traits & Trait.PACKED else 0
+def _launch(loops: Loops, nest: Nest, is_blank: bool, source: View, destination: View) -> Launch:
+    # Innermost first, so that neighbouring threads write neighbouring elements.
+    start, axes = nest[0], nest[1][::-1] or [(1, [0] * 5)]
+    skews = source.address % 16, destination.address % 16
+    widths = source.dtype.numpy.itemsize, destination.dtype.numpy.itemsize
+    flags = (
+        0
+        if is_blank
+        else sum(flag for trait, flag in _SOURCE_FLAGS.items() if _native.traits(source) & trait)
+    )
+    flags |= _TO_PACKED if _native.traits(destination) & Trait.BIT_PACKED else 0
 
     def alignment(side: int, among: list[Loop]) -> int:
         return gcd(skews[side] + start[side], *(steps[side] for _, steps in among))
@@ -91,9 +84,9 @@ def _launch(loops: Loops, nest: Nest, is_blank: bool, skews: tuple[int, int]) ->
     if max(reach, count + _THREADS * _MAX_BLOCKS) >= 2**31:
         flags |= _WIDE_INDEX
 
-    operations = [0 if is_blank else _OPERATIONS[math.operation] for math in loops.maths] + [0] * 3
+    operations = [0 if is_blank else _OPERATIONS[affine[0]] for affine in loops.affines] + [0] * 3
     first, second, third = operations[:3]
-    kinds = _BLANK if is_blank else loops.source.dtype.onnx, loops.destination.dtype.onnx
+    kinds = _BLANK if is_blank else source.dtype.onnx, destination.dtype.onnx
     axes[0] = (length // group, steps)
     numbers = [count, *start, *(number for length, steps in axes for number in (length, *steps))]
     return Launch(
@@ -103,46 +96,39 @@ def _launch(loops: Loops, nest: Nest, is_blank: bool, skews: tuple[int, int]) ->
     )
 
 
-def launches(loops: Loops, skews: tuple[int, int]) -> list[Launch]:
-    """`skews` are the source's and the destination's addresses, modulo 16."""
-    if skews not in loops.compiled:
-        loops.compiled[skews] = [
-            _launch(loops, nest, nests is loops.blanks, skews)
-            for nests in (loops.nests, loops.blanks)
-            for nest in nests
-        ]
-    found: list[Launch] = loops.compiled[skews]
-    return found
-
-
 @cache
 def _side_stream(device: Device) -> Stream:
     """One that none of the caller's work can hold up."""
     return Stream(device, int(call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))))
 
 
-def _terms(loops: Loops, device: Device, driver: Driver) -> tuple[object, bytes]:
-    """The shifts and the scales on the device, and the part of Job that leads to them."""
-    tables = [table.ljust(-(-len(table) // 8) * 8) for math in loops.maths for table in math[2:4]]
-    factor = prod(math.factor for math in loops.maths)  # only a normalization has one
+@lru_cache(maxsize=256)
+def _terms(affines: tuple[Affine, ...], device: Device) -> tuple[object, bytes]:
+    """The shifts and the scales on the device, and the part of Job that leads to them.
+
+    They stay there for later calls, since the host has to wait for their upload.
+    """
+    tables = [table.ljust(-(-len(table) // 8) * 8) for affine in affines for table in affine[2:]]
+    factor = prod(affine[1] for affine in affines)  # only a normalization has one
     if not tables:
         return None, struct.pack("6Qd", *[0] * 6, factor)
+    driver = drivers.require(device, "run the kernel")
     data, stream = b"".join(tables), _side_stream(device)
     block = driver.allocate(len(data), stream)
     call(cu.cuMemcpyHtoDAsync, block.address, data, len(data), handle_of(stream))
     Event(context(device.index), stream).wait()
     addresses = list(accumulate(map(len, tables[:-1]), initial=block.address))
-    # Any stream may still be reading them when the loops leave their cache.
+    # Any stream may still be reading them when they leave the cache.
     held = _native.borrow_storage(0, 0, (1, 0), True, None, lambda: driver.hold(block, device, None))
     return held, struct.pack("6Qd", *addresses, *[0] * (6 - len(addresses)), factor)
 
 
-def run(loops: Loops, source: View, destination: View, stream: Stream, driver: Driver) -> None:
+def run(loops: Loops, source: View, destination: View, stream: Stream) -> None:
     device = Device("cuda", stream.device.index)
-    if device not in loops.compiled:
-        loops.compiled.setdefault(device, _terms(loops, device, driver))
-    head = struct.pack("2Q", source.address, destination.address) + loops.compiled[device][1]
-    planned = launches(loops, (source.address % 16, destination.address % 16))
+    _held, terms = _terms(loops.affines, device)
+    head = struct.pack("2Q", source.address, destination.address) + terms
+    planned = [_launch(loops, nest, False, source, destination) for nest in loops.nests]
+    planned += [_launch(loops, nest, True, source, destination) for nest in loops.blanks]
     # All are compiled before any runs, so that a failure leaves nothing half written.
     functions: list[Any] = [compiler.function(launch.variant, device.index) for launch in planned]
     for launch, function in zip(planned, functions, strict=True):

@@ -14,8 +14,8 @@ from tensorway.adapters.cuda.contexts import Context, Event, active_contexts, ca
 from tensorway.adapters.cuda.reaper import Reaper
 from tensorway.core import _native
 from tensorway.core._native import Storage
+from tensorway.core.devices.drivers import Stream
 from tensorway.core.errors import ArgumentError, OutOfMemoryError, TensorwayError
-from tensorway.core.streams import Stream
 
 _LIMIT = "TENSORWAY_PINNED_MIB"
 
@@ -23,7 +23,7 @@ _LIMIT = "TENSORWAY_PINNED_MIB"
 def configured_limit() -> int:
     text = os.environ.get(_LIMIT, "1024")
     if not text.isdecimal():
-        raise ArgumentError(f"{_LIMIT} is a whole number of mebibytes, not {text!r}")
+        raise ArgumentError(f"{_LIMIT} must be a whole number of mebibytes, not {text!r}")
     return int(text) << 20
 
 

@@ -12,11 +12,13 @@ from cuda.bindings import driver as cu
 
 from tensorway.adapters.cuda.contexts import Event, call, context, handle_of
 from tensorway.adapters.cuda.reaper import Reaper
-from tensorway.core import _native, device
+from tensorway.core import _native
 from tensorway.core._native import Storage
+from tensorway.core.copy.reasons import size_in_words
+from tensorway.core.devices.drivers import Stream
+from tensorway.core.devices.streams import Allocation
 from tensorway.core.errors import OutOfMemoryError, TensorwayError
-from tensorway.core.reasons import size_in_words
-from tensorway.core.streams import Allocation, Stream
+from tensorway.core.types import device
 
 _KEPT = 1 << 30
 """The most that a pool holds on to when it is not in use. The default pool keeps none, which is slow."""

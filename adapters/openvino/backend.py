@@ -8,14 +8,15 @@ import openvino as ov
 
 from tensorway.adapters.openvino import elements
 from tensorway.adapters.openvino.loans import Loans
-from tensorway.core import _native, shapes
-from tensorway.core._native import Exporter, Importer, Trait, View
-from tensorway.core.backend import BaseBackend
-from tensorway.core.borrowing import Scattered
-from tensorway.core.device import Device
-from tensorway.core.dtypes import DType
+from tensorway.core import _native
+from tensorway.core._native import Trait, View
+from tensorway.core.backends.base import BaseBackend
+from tensorway.core.copy.reasons import Reason
 from tensorway.core.errors import OutOfMemoryError, UnsupportedError
-from tensorway.core.reasons import Reason
+from tensorway.core.exchange.copied import Copied, gathered
+from tensorway.core.types import shapes
+from tensorway.core.types.device import Device
+from tensorway.core.types.dtypes import DType
 
 Array = np.ndarray[Any, Any]
 
@@ -35,14 +36,14 @@ def on_array(array: Array, element: Any, shape: tuple[int, ...]) -> Any:
     return ov.Tensor(array, ov.Shape(shape), element)
 
 
-def _view_of(tensor: Any, dtype: DType, keeper: object) -> View:
+def _view_of(tensor: Any, dtype: DType, owner: object) -> View:
     # OpenVINO 2026.5 labels this array float16 for bfloat16, and gives bare bytes for what is narrower.
     array = tensor.data
     address = _native.from_ndarray(array).address
     if dtype.bits >= 8:
-        return _native.wrap(keeper, address, array.shape, dtype, array.strides)
+        return _native.wrap(owner, address, array.shape, dtype, array.strides)
     lengths = tensor.shape  # iterating it ends in a C++ exception, which costs more than all the rest
-    return _native.wrap(keeper, address, [lengths[axis] for axis in range(len(lengths))], dtype)
+    return _native.wrap(owner, address, [lengths[axis] for axis in range(len(lengths))], dtype)
 
 
 def _dtype(tensor: Any) -> DType:
@@ -59,50 +60,41 @@ def _gather(tensor: Any, destination: Array) -> None:
     np.copyto(destination.view(array.dtype), array)
 
 
-def _borrow(tensor: Any) -> View | Scattered:
-    dtype, lent = _dtype(tensor), _LOANS.to(tensor)
-    try:
-        view = _view_of(tensor, dtype, lent or tensor)
-    except RuntimeError as error:  # a request gives a remote tensor the class of a plain one
-        raise UnsupportedError(_REMOTE) from error
-    if lent or not view.size:
-        return view
-    if parent := _LOANS.around(*_native.span(view)):
-        return _native.wrap(
-            tensor, view.address, view.shape, dtype, view.stride, readonly=parent.readonly, also=parent
-        )
-    # Only a region has gaps. A dense one cannot be told from a tensor that owns its memory.
-    if _native.traits(view) & Trait.NOT_DENSE:
-        return Scattered(_REGION, view.shape, dtype, partial(_gather, tensor))
-    return view
-
-
-def _adopt(view: View) -> Any:
-    memory = view if view.dtype.bits >= 8 else shapes.as_bytes(view)
-    tensor = on_array(_native.to_ndarray(memory), elements.TYPES[view.dtype], view.shape)
-    if view.size:
-        _LOANS.add(tensor, view.buffer)
-    return tensor
-
-
 class OpenVinoBackend(BaseBackend[Any]):
     name = "openvino"
     dtypes = frozenset(elements.TYPES)
     # Python can give an ov.Tensor neither strides nor a read-only flag.
-    refuses = shapes.ENCODINGS | Trait.NOT_DENSE | Trait.UNALIGNED | Trait.READ_ONLY
-    exporter: Exporter = Exporter(_adopt, dtypes, refuses)
-    importers = {ov.Tensor: Importer(_borrow, exporter)}  # noqa: RUF012
+    refuses = Trait.ENCODINGS | Trait.NOT_DENSE | Trait.UNALIGNED | Trait.READ_ONLY
+    allocates_on_host = True
 
     def owns(self, value: object) -> bool:
         return isinstance(value, ov.Tensor | ov.RemoteTensor)
 
-    def borrow(self, value: Any) -> View | Scattered:
-        if isinstance(value, ov.RemoteTensor):
+    def borrow(self, tensor: Any) -> View | Copied:
+        if isinstance(tensor, ov.RemoteTensor):
             raise UnsupportedError(_REMOTE)
-        return _borrow(value)
+        dtype, lent = _dtype(tensor), _LOANS.to(tensor)
+        try:
+            view = _view_of(tensor, dtype, lent or tensor)
+        except RuntimeError as error:  # a request gives a remote tensor the class of a plain one
+            raise UnsupportedError(_REMOTE) from error
+        if lent or not view.size:
+            return view
+        if parent := _LOANS.around(*_native.span(view)):
+            return _native.wrap(
+                tensor, view.address, view.shape, dtype, view.stride, readonly=parent.readonly, also=parent
+            )
+        # Only a region has gaps. A dense one cannot be told from a tensor that owns its memory.
+        if _native.traits(view) & Trait.NOT_DENSE:
+            return gathered(_REGION, view.shape, dtype, partial(_gather, tensor))
+        return view
 
     def adopt(self, view: View) -> Any:
-        return _adopt(view)
+        memory = view if view.dtype.bits >= 8 else shapes.as_bytes(view)
+        tensor = on_array(_native.to_ndarray(memory), elements.TYPES[view.dtype], view.shape)
+        if view.size:
+            _LOANS.add(tensor, view.buffer)
+        return tensor
 
     def allocate(self, shape: shapes.Shape, dtype: DType, device: Device) -> Any:
         """Only memory of its own outlives the Python object, as it must inside a request or a constant."""

@@ -4,8 +4,8 @@ from typing import Any
 
 import openvino as ov
 
-from tensorway.core import dtypes
-from tensorway.core.dtypes import DType
+from tensorway.core.types import dtypes
+from tensorway.core.types.dtypes import DType
 
 _NAMES = {
     "boolean": dtypes.bool,

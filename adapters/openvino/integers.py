@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import openvino as ov
 
-from tensorway.core import dtypes
-from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError, ModelError
+from tensorway.core.types import dtypes
+from tensorway.core.types.dtypes import DType
 
 _WIDE = {dtypes.int32, dtypes.int64, dtypes.uint32, dtypes.uint64}
 _OPEN_END = 2**63 - 2  # how exporters write "to the end", which survives as int32's limit

@@ -8,11 +8,11 @@ import openvino as ov
 
 from tensorway.adapters.openvino import ports, precision, reading
 from tensorway.adapters.openvino.runner import RequestRunner
-from tensorway.core import registry
-from tensorway.core.device import Device
+from tensorway.core import frameworks
 from tensorway.core.errors import ArgumentError, DeviceError, ModelError, UnsupportedError, type_name
-from tensorway.core.model_files import require_file, serialized
-from tensorway.core.runtime import Runner
+from tensorway.core.models.files import require_file, serialized
+from tensorway.core.models.runtime import Runner
+from tensorway.core.types.device import Device
 
 
 class OnnxRunner(RequestRunner):
@@ -29,7 +29,7 @@ class OnnxRunner(RequestRunner):
 
     def with_graph(self, model: bytes, data_folder: str | None) -> Runner:
         if data_folder is not None:  # OpenVINO finds external data only beside a model's file
-            onnx = registry.require("onnx", "comparing layers", "onnx")
+            onnx = frameworks.require("onnx", "comparing layers", "onnx")
             proto = onnx.load_model_from_string(model)
             onnx.load_external_data_for_model(proto, data_folder)
             model = serialized(proto)
@@ -73,7 +73,7 @@ def _properties(options: object) -> dict[str, Any]:
     if options is None:
         return {}
     if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
-        raise ArgumentError(f"options is a dict of OpenVINO properties by name, not {options!r}")
+        raise ArgumentError(f"options must be a dict of OpenVINO properties by name, not {options!r}")
     return dict(options)
 
 

@@ -7,7 +7,7 @@ keeps shared memory alive: a region of it, or the alias that a request gives bac
 from threading import RLock
 
 from tensorway.core._native import Storage
-from tensorway.core.marks import Marks, mark
+from tensorway.core.exchange.marks import Marks, mark
 
 
 class Loans:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tensorway.core import registry
-from tensorway.core.model_files import declared_length
+from tensorway.core import frameworks
+from tensorway.core.models.files import declared_length
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +19,7 @@ class Header:
     """Raises ValueError unless the data is a whole ONNX model whose inputs and outputs are tensors."""
 
     def __init__(self, data: bytes) -> None:
-        onnx = registry.require("onnx", "running ONNX on OpenVINO", "openvino")
+        onnx = frameworks.require("onnx", "running ONNX on OpenVINO", "openvino")
         try:
             model = onnx.load_model_from_string(data)
         except Exception as error:

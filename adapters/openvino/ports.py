@@ -6,9 +6,9 @@ from typing import Any
 
 from tensorway.adapters.openvino import elements
 from tensorway.adapters.openvino.onnx_header import Declared, Header
-from tensorway.core import dtypes
 from tensorway.core.errors import ModelError, UnsupportedError
-from tensorway.core.runtime import ValueInfo
+from tensorway.core.models.runtime import ValueInfo
+from tensorway.core.types import dtypes
 
 
 @dataclass(frozen=True, slots=True)

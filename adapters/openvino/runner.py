@@ -6,38 +6,22 @@ from typing import Any
 import numpy as np
 
 from tensorway.adapters.openvino import elements, integers
-from tensorway.adapters.openvino.backend import BACKEND, OpenVinoBackend, on_array
+from tensorway.adapters.openvino.backend import BACKEND, on_array
 from tensorway.adapters.openvino.ports import Ports
 from tensorway.adapters.openvino.requests import requests_of
-from tensorway.core import _native, dtypes, handoff, registry
-from tensorway.core._native import Exporter, View
-from tensorway.core.backend import BaseBackend
-from tensorway.core.device import Device
-from tensorway.core.dtypes import DType
-from tensorway.core.reasons import Reason, reasons_for
-from tensorway.core.runtime import Runner
-from tensorway.core.shapes import Shape
+from tensorway.core import _native
+from tensorway.core._native import View
+from tensorway.core.copy.reasons import Reason, reasons_for
+from tensorway.core.models.runtime import Runner
+from tensorway.core.types import dtypes
 
 _ALIAS = Reason("the model returns one of its inputs, or one tensor twice", "output", asked=True)
 
 
-class _Feed(OpenVinoBackend):
-    """One dtype as a dense array, whose values can be checked, or else packed in an ov.Tensor."""
-
-    def __init__(self, dtype: DType) -> None:
-        self.exporter = Exporter(np.ndarray, [dtype] if dtype.bits >= 8 else [], self.refuses)
-
-    def allocate(self, shape: Shape, dtype: DType, device: Device) -> None:
-        """A feed lives for the call alone."""
-
-    def adopt(self, view: View) -> Any:
-        return _native.to_ndarray(view) if view.dtype.bits >= 8 else BACKEND.adopt(view)
-
-
-_FEEDS = {dtype: _Feed(dtype) for dtype in dtypes.ALL}
-
-
 class RequestRunner(Runner):
+    backend = BACKEND
+    takes_as_arrays = tuple(each for each in dtypes.ALL if each.bits >= 8)  # so their values can be checked
+
     def __init__(self, compiled: Any, ports: Ports, model: Any = None) -> None:
         graph = compiled.get_runtime_model()
         self._requests = requests_of(compiled, _is_dynamic(graph))
@@ -62,9 +46,6 @@ class RequestRunner(Runner):
         wires = _wires(graph)
         self._echoes = {name: by_slot[wires[at]] for name, at in self._indices.items() if at in wires}
         self._as_array = {each.name for each in self.outputs if each.dtype in dtypes.NUMPY_OWN}
-
-    def receiver(self, dtype: DType) -> BaseBackend[Any]:
-        return _FEEDS[dtype]
 
     def run(
         self, feeds: dict[Any, Any], names: Sequence[str] | None, into: Mapping[str, View] | None
@@ -97,10 +78,8 @@ class RequestRunner(Runner):
         for name in positions:
             if name in self._echoes:
                 echoed, dtype = feeds[self._echoes[name]], self.outputs[self._indices[name]].dtype
-                copy = None if into and name in into else _ALIAS
-                results.append(
-                    handoff.hand_off(echoed, registry.backend("tensorway"), copy=copy, dtype=dtype)
-                )
+                why = None if into and name in into else _ALIAS
+                results.append(_native.hand_off(echoed, "tensorway", why=why, dtype=dtype))
                 continue
             result = request.get_output_tensor(self._indices[name])
             array = result.data
@@ -109,7 +88,7 @@ class RequestRunner(Runner):
                 result = array
             # What has a destination is copied there if it is elsewhere.
             if address in taken and array.size and not (into and name in into):
-                result = handoff.hand_off(result, registry.backend("tensorway"), copy=_ALIAS)
+                result = _native.hand_off(result, "tensorway", why=_ALIAS)
             taken.add(address)
             results.append(result)
         return positions, results

@@ -8,16 +8,10 @@ import onnxruntime
 
 from tensorway.adapters.ort.backend import PROVIDERS
 from tensorway.adapters.ort.runner import SessionRunner
-from tensorway.core.device import Device
-from tensorway.core.errors import (
-    ArgumentError,
-    DeviceError,
-    ModelError,
-    UnsupportedError,
-    type_name,
-)
-from tensorway.core.model_files import require_file, serialized
-from tensorway.core.runtime import Runner
+from tensorway.core.errors import ArgumentError, DeviceError, ModelError, UnsupportedError, type_name
+from tensorway.core.models.files import require_file, serialized
+from tensorway.core.models.runtime import Runner
+from tensorway.core.types.device import Device
 
 _SESSION_KEYWORDS = ("sess_options", "providers", "provider_options", "disabled_optimizers")
 
@@ -40,7 +34,9 @@ class OrtRuntime:
         try:
             wanted = [each if isinstance(each, str) else each[0] for each in chosen]
         except (TypeError, LookupError):
-            raise ArgumentError(f"providers is a list of names or (name, settings), not {chosen!r}") from None
+            raise ArgumentError(
+                f"providers must be a list of names or (name, settings), not {chosen!r}"
+            ) from None
         if device.kind != "cpu":
             wanted.append(provider)
         _require(wanted, onnxruntime.get_available_providers(), device, "this build of ONNX Runtime has")
@@ -79,7 +75,7 @@ def _keywords(options: object) -> dict[str, Any]:
     if options is None or isinstance(options, onnxruntime.SessionOptions):
         return {"sess_options": options}
     if not isinstance(options, Mapping):
-        raise ArgumentError(f"options is a SessionOptions or a dict, not a {type_name(options)}")
+        raise ArgumentError(f"options must be a SessionOptions or a dict, not a {type_name(options)}")
     keywords = {name: options[name] for name in _SESSION_KEYWORDS if options.get(name) is not None}
     if isinstance(keywords.get("providers"), str):
         keywords["providers"] = [keywords["providers"]]

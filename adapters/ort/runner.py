@@ -6,33 +6,20 @@ from typing import Any
 import numpy as np
 from onnxruntime import InferenceSession, OrtValue, SessionOptions, SparseTensor
 
-from tensorway.adapters.ort.backend import BACKEND, OrtBackend, detached
-from tensorway.core import _native, dtypes, handoff, registry, sources
-from tensorway.core._native import Exporter, View
-from tensorway.core.backend import BaseBackend
-from tensorway.core.device import Device
-from tensorway.core.dtypes import DType
+from tensorway.adapters.ort.backend import BACKEND, detached
+from tensorway.core import _native
+from tensorway.core._native import Feeder, View
+from tensorway.core.copy.reasons import Reason, reasons_for
 from tensorway.core.errors import InputError, ModelError, UnsupportedError, type_name
-from tensorway.core.model_files import declared_length
-from tensorway.core.reasons import Reason, reasons_for
-from tensorway.core.runtime import Runner, ValueInfo, feed, typed_source
+from tensorway.core.models.files import declared_length
+from tensorway.core.models.runtime import Runner, ValueInfo
+from tensorway.core.types import dtypes
+from tensorway.core.types.device import Device
+from tensorway.core.types.dtypes import DType
 
 _ECHO = Reason("the model returns one of its inputs", "output", asked=True)
+_ONLY_STR = frozenset({str})
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-
-
-class _Feed(OrtBackend):
-    """One dtype in the form that `run` takes fastest: a dense array, or else an OrtValue."""
-
-    def __init__(self, dtype: DType) -> None:
-        self._as_array = dtype in dtypes.NUMPY_OWN
-        self.exporter = Exporter(np.ndarray, [dtype] if self._as_array else [], self.refuses)
-
-    def adopt(self, view: View) -> Any:
-        return _native.to_ndarray(view) if self._as_array and view.device.on_host else BACKEND.adopt(view)
-
-
-_FEEDS = {dtype: _Feed(dtype) for dtype in dtypes.ALL}
 
 
 def _inner(type_string: str, wrapper: str) -> str:
@@ -57,8 +44,11 @@ def _describe(argument: Any, optional: bool = False) -> ValueInfo:
 
 def _strings(value: object) -> np.ndarray[Any, Any]:
     # ONNX Runtime 1.32 garbles NumPy's own string dtypes, and turns bytes into "b'...'".
-    array = np.array(value, dtype=object, order="C")
-    flat = array.reshape(-1)
+    array = np.asarray(value, object, "C")
+    if _ONLY_STR.issuperset(map(type, array.ravel().tolist())):
+        return array
+    array = array.copy()
+    flat = array.ravel()
     for index, item in enumerate(flat):
         if isinstance(item, bytes):
             try:
@@ -82,7 +72,9 @@ def _is_on_device(value: object) -> bool:
 
 
 class SessionRunner(Runner):
-    takes_host_inputs = True  # some, such as shapes, it wants there
+    backend = BACKEND
+    takes_as_arrays = dtypes.NUMPY_OWN  # which `run` takes faster than an OrtValue
+    takes_host_inputs = True  # it wants some inputs, such as shapes, on the host
 
     def __init__(self, session: Any, device: Device) -> None:
         self._session = session
@@ -104,9 +96,6 @@ class SessionRunner(Runner):
         }
         self._echoed = {each.name for each in self.outputs if each.dtype and each.name in self._inputs}
 
-    def receiver(self, dtype: DType) -> BaseBackend[Any]:
-        return _FEEDS[dtype]
-
     def prepare(self, info: ValueInfo, value: object, cast: bool) -> Any:
         if isinstance(value, SparseTensor):
             return OrtValue.ort_value_from_sparse_tensor(value)
@@ -123,7 +112,8 @@ class SessionRunner(Runner):
             dtype = _dtype(_inner(kind, "seq"))
             if dtype is None:
                 return [_strings(item) for item in value]
-            return [feed(typed_source(item, dtype, cast), dtype, _FEEDS[dtype]) for item in value]
+            feeder = Feeder(BACKEND, self.takes_as_arrays, cast)
+            return [feeder.feed(item, dtype) for item in value]
         return dict(value) if isinstance(value, Mapping) else value
 
     def run(
@@ -144,9 +134,7 @@ class SessionRunner(Runner):
         for name in self._echoed:
             # An IOBinding, and `run` in 1.22, return the input's own memory without keeping it alive.
             if name in positions and name in feeds:
-                values[positions[name]] = handoff.hand_off(
-                    feeds[name], registry.backend("tensorway"), copy=_ECHO
-                )
+                values[positions[name]] = _native.hand_off(feeds[name], "tensorway", why=_ECHO)
         return positions, values
 
     def onnx_source(self) -> str | bytes | None:
@@ -180,7 +168,7 @@ class SessionRunner(Runner):
         # A fresh binding for each call: a reused one overwrites the results of the call before.
         binding = self._session.io_binding()
         inputs = {
-            n: BACKEND.adopt(sources.from_array(v)) if isinstance(v, np.ndarray) else v
+            n: BACKEND.receive(_native.from_ndarray(v)) if isinstance(v, np.ndarray) else v
             for n, v in feeds.items()
         }
         targets = {

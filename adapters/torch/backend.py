@@ -2,19 +2,28 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
+from typing import Any, NoReturn
 
 import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from tensorway.adapters.torch import streams as gpu
-from tensorway.core import _native, device, dtypes, sources
+from tensorway.core import _native
 from tensorway.core._native import Exporter, Importer, Trait, View
-from tensorway.core.backend import BaseBackend
-from tensorway.core.device import CPU, Device
-from tensorway.core.dtypes import DType
-from tensorway.core.errors import DeviceError, OutOfMemoryError, UnsupportedError, gist, type_name
-from tensorway.core.shapes import ENCODINGS, Shape
-from tensorway.core.streams import Stream
+from tensorway.core.backends.base import BaseBackend
+from tensorway.core.devices.drivers import Stream
+from tensorway.core.errors import (
+    DeviceError,
+    OutOfMemoryError,
+    TensorwayError,
+    UnsupportedError,
+    gist,
+    type_name,
+)
+from tensorway.core.types import dtypes
+from tensorway.core.types.device import CPU, Device
+from tensorway.core.types.dtypes import DType
+from tensorway.core.types.shapes import Shape
 
 _FLOAT4 = dtypes.float4_e2m1fn
 
@@ -35,9 +44,7 @@ _DLPACK_DTYPES = {
     if ours is not _FLOAT4 and (_HAS_EXCHANGE_API or not ours.name.startswith("float8"))
 }
 
-# The fast path takes DLPack's word for the dtype, but for the two that the placeholders pose as.
-_EXPECTED = dict.fromkeys(_DLPACK_DTYPES) | {dtypes.int8: torch.int8, dtypes.uint8: torch.uint8}
-
+_UNINITIALIZED = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 _GPU_KIND = "rocm" if torch.version.hip else "cuda"
 
 
@@ -45,7 +52,13 @@ def native_device(where: Device) -> torch.device:
     return torch.device("cpu") if where == CPU else torch.device("cuda", where.index)
 
 
-def _pin(value: torch.Tensor) -> None:
+def _to_capsule(value: torch.Tensor) -> object:
+    """For releases without the exchange API."""
+    as_bytes = value.dtype in _FROM_TORCH and _FROM_TORCH[value.dtype] not in _DLPACK_DTYPES
+    return to_dlpack(value.view(torch.uint8) if as_bytes else value)
+
+
+def _freeze_storage(value: torch.Tensor) -> None:
     """Makes the storage refuse to be resized, as by resize_ or out=, which would free it under its views.
 
     In PyTorch 2.13 nothing but numpy() does that.
@@ -57,36 +70,45 @@ class TorchBackend(BaseBackend[torch.Tensor]):
     name = "torch"
     dtypes = frozenset(_TO_TORCH)
     # PyTorch 2.13 aborts the process on a negative stride, and ignores DLPack's read-only flag.
-    refuses = ENCODINGS | Trait.NEGATIVE_STRIDE | Trait.FRACTIONAL_STRIDE | Trait.UNALIGNED | Trait.READ_ONLY
-    # The storage is held, not the tensor: `x.data = y`, as in module.half(), frees what x pointed at.
-    exporter: Exporter = Exporter(
-        _EXCHANGE_API if _HAS_EXCHANGE_API else (from_dlpack,),
-        _DLPACK_DTYPES,
-        refuses,
-        keeper=torch.Tensor.untyped_storage,
-        stream=_EXCHANGE_API if _HAS_EXCHANGE_API else lambda at: torch.cuda.current_stream(at).cuda_stream,
+    refuses = (
+        Trait.ENCODINGS | Trait.NEGATIVE_STRIDE | Trait.FRACTIONAL_STRIDE | Trait.UNALIGNED | Trait.READ_ONLY
     )
-    importers = dict.fromkeys(
-        (torch.Tensor, torch.nn.Parameter),
-        Importer(
-            _EXCHANGE_API if _HAS_EXCHANGE_API else (to_dlpack,),
-            exporter,
-            _EXPECTED,
-            # PyTorch 2.13 drops both bits on these routes.
-            vetoes=(torch.Tensor.is_neg,),
-            complex_vetoes=(torch.Tensor.is_conj,),
-            is_tracked=attrgetter("requires_grad"),
-            bounds=(torch.UntypedStorage.nbytes, torch.UntypedStorage.data_ptr),
-            pin=(torch.UntypedStorage.resizable, torch.Tensor.numpy, _pin),
-            keeps=gpu.keeps,
-        ),
+    doubtful = (_FLOAT4,)
+    exporter: Exporter = Exporter(
+        _EXCHANGE_API if _HAS_EXCHANGE_API else (from_dlpack,), _DLPACK_DTYPES, torch.Tensor.untyped_storage
     )
 
     def owns(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
 
-    def is_plain(self, value: torch.Tensor) -> bool:
-        return not value.requires_grad
+    def importer(self, kind: Any) -> Importer:
+        if issubclass(kind, _UNINITIALIZED) or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return Importer((_refuse_subclass,), self)
+        intercepts = kind not in (torch.Tensor, torch.nn.Parameter)
+        return Importer(
+            _EXCHANGE_API if _HAS_EXCHANGE_API else (_to_capsule,),
+            self,
+            dlpack=True,
+            # PyTorch 2.13 leaves these three out of its DLPack exports.
+            is_tracked=attrgetter("requires_grad"),
+            is_negated=torch.Tensor.is_neg,
+            is_conjugated=torch.Tensor.is_conj,
+            byte_dtypes=_FROM_TORCH,
+            # The storage is held, not the tensor: `x.data = y`, as in module.half(), frees what x pointed at.
+            owner=torch.Tensor.untyped_storage,
+            bounds=(torch.UntypedStorage.nbytes, torch.UntypedStorage.data_ptr),
+            freeze=(torch.UntypedStorage.resizable, torch.Tensor.numpy, _freeze_storage),
+            alias=(torch.Tensor.detach, torch.reshape),
+            # A subclass's __torch_function__ would run for each of those calls.
+            guard=torch._C.DisableTorchFunctionSubclass if intercepts else None,
+        )
+
+    def refuse(self, value: torch.Tensor) -> None:
+        if cause := _why_no_plain_memory(value):
+            raise UnsupportedError(cause) from None
+
+    def track(self, view: View, value: torch.Tensor) -> View:
+        return gpu.tracked(view, value) if value.is_cuda else super().track(view, value)
 
     def dtype_of(self, dtype: object) -> DType | None:
         return _FROM_TORCH.get(dtype) if isinstance(dtype, torch.dtype) else None
@@ -99,52 +121,14 @@ class TorchBackend(BaseBackend[torch.Tensor]):
                 f"is {shape}. Reshape it, or cast to a wider dtype."
             )
 
-    def borrow(self, value: torch.Tensor) -> View:
-        dtype = _plain_dtype(value)
-        try:
-            storage = value.untyped_storage()
-            start, address = storage.data_ptr(), value.data_ptr()
-        except (RuntimeError, NotImplementedError) as error:
-            raise UnsupportedError(
-                f"the torch tensor has no memory of its own, as inside vmap or tracing ({error})"
-            ) from error
-        if value.numel() and not start:
-            raise UnsupportedError("the torch tensor's storage holds no data: it was freed, or never filled")
-
-        shape = list(value.shape)
-        encoding = (Trait.NEGATED if value.is_neg() else 0) | (Trait.CONJUGATED if value.is_conj() else 0)
-        if dtype is _FLOAT4:
-            shape = [*shape[:-1], 2 * shape[-1]] if shape else [2]
-            encoding |= Trait.PAIRED
-        stride = [step * value.element_size() for step in value.stride()] or None
-        if value.is_cpu:
-            view = _native.wrap(storage, address, shape, dtype, stride, encoding)
-        elif value.is_cuda:
-            where = Device(_GPU_KIND, value.get_device())
-            view = _native.wrap(storage, address, shape, dtype, stride, encoding, device.to_dlpack(where))
-            view = gpu.tracked(view, value)
-        else:  # only an export tells DLPack's name for the device
-            producer = sources.from_dlpack(
-                torch.empty(0, dtype=torch.uint8, device=value.device).set_(storage)
-            )
-            named = device.to_dlpack(producer.device)
-            view = _native.wrap(producer.buffer, address, shape, dtype, stride, encoding, named)
-        if view.size and _native.span(view)[1] > start + storage.nbytes():
-            raise UnsupportedError("the torch tensor reaches past the end of its storage, which was shrunk")
-        return view
-
     def adopt(self, view: View) -> torch.Tensor:
-        dtype = view.dtype
-        if dtype is _FLOAT4:
-            view = _native.review(view, (*view.shape[:-1], view.shape[-1] // 2), dtypes.uint8)
-        elif dtype not in _DLPACK_DTYPES:
-            view = _native.review(view, view.shape, dtypes.uint8, view.stride)
-        tensor: torch.Tensor = self.exporter.adopt(view)
-        return tensor if view.dtype is dtype else tensor.view(_TO_TORCH[dtype])
-
-    def pin(self, value: torch.Tensor) -> None:
-        if value.is_cpu and value.untyped_storage().resizable():
-            _pin(value)
+        """The dtypes that DLPack cannot bring cross as bytes."""
+        if view.dtype is _FLOAT4:
+            raw = _native.as_strided(view, (*view.shape[:-1], view.shape[-1] // 2), dtypes.uint8)
+        else:
+            raw = _native.as_strided(view, view.shape, dtypes.uint8, view.stride)
+        tensor: torch.Tensor = self.exporter(raw)
+        return tensor.view(_TO_TORCH[view.dtype])
 
     def devices(self) -> Sequence[Device]:
         return (CPU, *(Device(_GPU_KIND, index) for index in range(torch.cuda.device_count())))
@@ -185,29 +169,32 @@ class TorchBackend(BaseBackend[torch.Tensor]):
             raise DeviceError(f"cannot write to the tensor on {destination.device}: {error}") from error
 
 
-def _plain_dtype(value: torch.Tensor) -> DType:
-    """The value's dtype, provided that its memory is its whole meaning."""
-    if torch.nn.parameter.is_lazy(value):
-        raise UnsupportedError("the torch parameter is not initialized yet. Run its module once first.")
+def _refuse_subclass(value: torch.Tensor) -> NoReturn:
+    raise UnsupportedError(f"a {type_name(value)} is not just its memory. Unwrap it to a plain torch.Tensor.")
+
+
+def _why_no_plain_memory(value: torch.Tensor) -> str | None:
+    if isinstance(value, _UNINITIALIZED):
+        return "the torch parameter is not initialized yet. Run its module once first."
     if value.is_nested:
-        raise UnsupportedError("a nested torch tensor is ragged. Pad it with torch.nested.to_padded_tensor.")
+        return "a nested torch tensor is ragged. Pad it with torch.nested.to_padded_tensor."
     if value.layout is not torch.strided:
-        raise UnsupportedError(
-            f"a torch tensor of layout {value.layout} has no plain memory. Call .to_dense()."
-        )
+        return f"a torch tensor of layout {value.layout} has no plain memory. Call .to_dense()."
     if value.is_quantized:
-        raise UnsupportedError(
-            "a quantized torch tensor means more than its memory. Call .dequantize() or .int_repr()."
-        )
+        return "a quantized torch tensor's scale would be lost. Call .dequantize() or .int_repr()."
     if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise UnsupportedError(
-            f"a {type_name(value)} means more than its memory. Unwrap it to a plain torch.Tensor."
-        )
+        return None
     if value.is_meta:
-        raise UnsupportedError("a torch tensor on the meta device has a shape but no data")
+        return "a torch tensor on the meta device has a shape but no data"
     if value.dtype not in _FROM_TORCH:
-        raise UnsupportedError(f"tensorway has no dtype for {value.dtype}. Convert it in PyTorch first.")
-    return _FROM_TORCH[value.dtype]
+        return f"tensorway has no dtype for {value.dtype}. Convert it in PyTorch first."
+    try:
+        if value.numel() and not value.untyped_storage().data_ptr():
+            return "the torch tensor's storage holds no data: it was freed, or never filled"
+    except RuntimeError as error:
+        return f"the torch tensor has no memory of its own, as inside vmap or tracing ({gist(error)})"
+    return None
 
 
+dtypes.SPELLINGS.update(_FROM_TORCH.items())
 BACKEND = TorchBackend()

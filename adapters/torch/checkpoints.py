@@ -9,8 +9,8 @@ from typing import BinaryIO
 
 import torch
 
-from tensorway.core.containers import tensors_in
 from tensorway.core.errors import FileError, gist
+from tensorway.core.exchange.containers import tensors_in
 
 MAX_REPEATED_BYTES = 4 * 2**30
 

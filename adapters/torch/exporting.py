@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from tensorway.core import registry
+from tensorway.core import frameworks
 from tensorway.core.errors import ExportError, gist
-from tensorway.core.runtime import Axes, Bounds
+from tensorway.core.models.runtime import Axes, Bounds
 
 
 @contextmanager
@@ -44,7 +44,7 @@ def export(
     opset: int | None,
     path: str,
 ) -> Bounds:
-    registry.require("onnxscript", "exporting to ONNX", "export")
+    frameworks.require("onnxscript", "exporting to ONNX", "export")
     if isinstance(model, torch.nn.Module):
         model = _with_keywords_named(model, keywords)
     try:
@@ -73,7 +73,7 @@ def export(
         raise ExportError(f"PyTorch cannot convert the model to opset {opset}. It can write opset {written}.")
     names = _name_axes(program.model.graph, inputs)
     # PyTorch 2.13 lets an input or output take a name, such as "sum", that a value inside already has.
-    registry.require("onnx_ir.passes.common", "exporting to ONNX", "export").NameFixPass()(program.model)
+    frameworks.require("onnx_ir.passes.common", "exporting to ONNX", "export").NameFixPass()(program.model)
     program.save(path)
     ranges = program.exported_program.range_constraints if program.exported_program else {}
     return {

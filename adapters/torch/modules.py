@@ -17,14 +17,18 @@ import torch
 from tensorway.adapters.torch.backend import BACKEND
 from tensorway.adapters.torch.exporting import export
 from tensorway.adapters.torch.recording import record_modules
-from tensorway.core import borrowing, copies, dtypes, handoff, streams
+from tensorway.core import _native
 from tensorway.core._native import View
-from tensorway.core.containers import is_text, map_tensors, tensors_in
-from tensorway.core.device import CPU, Device
-from tensorway.core.outputs import Outputs
-from tensorway.core.reasons import Reason
-from tensorway.core.runtime import Activation, Axes, Bounds, Runner, ValueInfo
-from tensorway.core.tensor import TENSORS
+from tensorway.core.backends.neutral import TENSORS
+from tensorway.core.copy import tracing
+from tensorway.core.copy.reasons import Reason
+from tensorway.core.devices import streams
+from tensorway.core.exchange import foreign
+from tensorway.core.exchange.containers import is_text, tensors_in
+from tensorway.core.models.runtime import Activation, Axes, Bounds, Runner, ValueInfo
+from tensorway.core.types import dtypes
+from tensorway.core.types.device import CPU, Device
+from tensorway.core.types.outputs import Outputs
 
 _Parameter = inspect.Parameter
 _HELD = Reason("the output shares memory with an input or with the module's state", "output", asked=True)
@@ -82,6 +86,8 @@ def _parameters(forward: Any) -> list[inspect.Parameter]:
 
 
 class ModuleRunner(Runner):
+    backend = BACKEND
+    writes_inputs = True
     outputs: tuple[ValueInfo, ...] = ()
     _activations: list[Activation] | None = None
 
@@ -97,20 +103,21 @@ class ModuleRunner(Runner):
         self.takes_any_keyword = _Parameter.VAR_KEYWORD in kinds
 
     def prepare(self, info: ValueInfo, value: object, cast: bool) -> Any:
-        changes: dict[str, Any] = {} if self.device == CPU else {"device": self.device}
+        device = None if self.device == CPU else self.device
         wanted = self._float_dtype() if cast else None
 
         def feed(leaf: object) -> object:
             if is_text(leaf):
                 return leaf
             if wanted is None:
-                return handoff.hand_off(leaf, BACKEND, **changes)
-            source = borrowing.describe(leaf)
-            dtype = wanted if source.view.dtype in dtypes.FLOATS else None
-            return handoff.hand_off(source, BACKEND, dtype=dtype, **changes)
+                return _native.hand_off(leaf, BACKEND, device=device)
+            if foreign.is_capsule(leaf):  # which can be read only once
+                leaf = _native.as_tensor(leaf)
+            is_float = _native.describe(leaf)[0].dtype in dtypes.FLOATS
+            return _native.hand_off(leaf, BACKEND, dtype=wanted if is_float else None, device=device)
 
         # The module may add to a list or a dict that it is given, as to a cache.
-        return map_tensors(feed, value, reuses=True)
+        return _native.map_tensors(feed, value, reuses=True)
 
     def _float_dtype(self) -> dtypes.DType | None:
         weights = (each for each in self._module.parameters() if each.is_floating_point())
@@ -126,7 +133,7 @@ class ModuleRunner(Runner):
                 result = self._module(*arguments, **keywords)
             else:
                 result = self._record(arguments, keywords, self._activations)
-        items = named_outputs(map_tensors(_alias, result))
+        items = named_outputs(_native.map_tensors(_alias, result))
         del result
         items = _owned(items)
         if self.device != CPU:
@@ -192,7 +199,7 @@ def _give_back(inputs: list[Any], device: Device) -> None:
     """The module is still reading them, so another framework's stream must not write to them yet."""
     if stream := BACKEND.stream(device):
         for each in filter(BACKEND.owns, inputs):
-            streams.give_back(BACKEND.borrow(each), stream)
+            streams.give_back(_native.describe(each)[0], stream)
 
 
 def _alias(leaf: object) -> object:
@@ -219,13 +226,13 @@ def _owned(items: dict[str, Any]) -> dict[str, Any]:
         if is_text(leaf):
             return leaf.copy()
         if not isinstance(leaf, torch.Tensor):
-            return handoff.hand_off(leaf, TENSORS, copy=_HELD)
+            return _native.hand_off(leaf, TENSORS, why=_HELD)
         if id(leaf) not in held or not leaf.numel():
             return leaf
-        copies.record([_HELD], leaf.nbytes)
+        tracing.record([_HELD], leaf.nbytes)
         return leaf.clone(memory_format=torch.contiguous_format)
 
-    owned: dict[str, Any] = map_tensors(own, items) if held else items
+    owned: dict[str, Any] = _native.map_tensors(own, items) if held else items
     return owned
 
 

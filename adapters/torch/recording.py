@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tensorway.core.containers import map_tensors, tensors_in
-from tensorway.core.runtime import Activation
+from tensorway.core import _native
+from tensorway.core.exchange.containers import tensors_in
+from tensorway.core.models.runtime import Activation
 
 _Taken = list[tuple[torch.Tensor, int]]
 """A call's input tensors, each with the count of writes that it had seen."""
@@ -36,7 +37,7 @@ def _taken(value: object) -> _Taken:
 
 def _ordinary(value: Any) -> Any:
     """Inference tensors do not count their writes, and their clones outside that mode do."""
-    return map_tensors(lambda leaf: leaf.clone() if leaf.is_inference() else leaf, value)
+    return _native.map_tensors(lambda leaf: leaf.clone() if leaf.is_inference() else leaf, value)
 
 
 class _Recorder:

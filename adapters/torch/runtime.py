@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from tensorway.adapters.torch.backend import BACKEND, native_device
+from tensorway.adapters.torch.exported import ProgramRunner, load_program
 from tensorway.adapters.torch.modules import ModuleRunner
-from tensorway.adapters.torch.programs import ProgramRunner, load_program
-from tensorway.core import registry
-from tensorway.core.device import Device
 from tensorway.core.errors import ArgumentError, DeviceError, UnsupportedError, type_name
-from tensorway.core.outputs import Outputs
-from tensorway.core.runtime import Runner
+from tensorway.core.models import runtimes
+from tensorway.core.models.runtime import Runner
+from tensorway.core.types.device import Device
+from tensorway.core.types.outputs import Outputs
 
 
 class ModelModule(torch.nn.Module):
@@ -43,7 +43,7 @@ class TorchRuntime:
     as_module = ModelModule
 
     def load(self, source: object, device: Device, options: object) -> Runner:
-        if isinstance(source, str | os.PathLike) and registry.program_owner(source) == self.name:
+        if isinstance(source, str | os.PathLike) and runtimes.program_owner(source) == self.name:
             source = load_program(os.fsdecode(source))
         if not isinstance(source, torch.nn.Module | torch.export.ExportedProgram):
             raise UnsupportedError(

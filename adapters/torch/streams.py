@@ -4,17 +4,14 @@ from functools import partial
 
 import torch
 
-from tensorway.core import streams
 from tensorway.core._native import View
-from tensorway.core.device import Device
-from tensorway.core.streams import LEGACY, Stream
-
-_OWN: dict[tuple[int, int], torch.cuda.Stream] = {}
-"""By device and handle. PyTorch has a fixed number and destroys none, and asking for one is slow."""
+from tensorway.core.devices import streams
+from tensorway.core.devices.drivers import LEGACY, Stream
+from tensorway.core.types.device import Device
 
 
 def _is_external(stream: torch.cuda.Stream) -> bool:
-    """Somebody else's, who may destroy it. PyTorch 2.13 uses such a stream's handle as its id."""
+    """Another library may destroy such a stream. PyTorch 2.13 uses its handle as its id."""
     return bool(stream.cuda_stream) and stream.stream_id == stream.cuda_stream
 
 
@@ -28,14 +25,10 @@ def current_stream(where: Device) -> Stream:
     return _described(where, torch.cuda.current_stream(where.index))
 
 
-def keeps(value: torch.Tensor, handle: int) -> bool:
-    """Has the allocator keep the memory for the current stream. It may have been allocated on another."""
-    key = (value.get_device(), handle)
-    if (stream := _OWN.get(key)) is None:
-        stream = torch.cuda.current_stream(key[0])
-        if _is_external(stream):
-            return False
-        _OWN[key] = stream
+def _keeps(value: torch.Tensor, stream: torch.cuda.Stream) -> bool:
+    """Has the allocator keep the memory for that stream. It may have been allocated on another."""
+    if _is_external(stream):
+        return False
     try:
         value.record_stream(stream)
     except RuntimeError:  # the cudaMallocAsync backend objects to memory that is not its own
@@ -46,9 +39,7 @@ def keeps(value: torch.Tensor, handle: int) -> bool:
 def tracked(view: View, value: torch.Tensor) -> View:
     own = torch.cuda.current_stream(view.device.index)
     stream = _described(view.device, own)
-    return streams.track(
-        view, stream, reused_there=keeps(value, stream.handle), producer=partial(_precede, own)
-    )
+    return streams.track(view, stream, reused_there=_keeps(value, own), producer=partial(_precede, own))
 
 
 def _precede(own: torch.cuda.Stream, handle: int | None) -> None:

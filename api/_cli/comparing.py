@@ -14,7 +14,7 @@ from tensorway._cli.terminal import Exit, progress, say, show_json
 from tensorway._files import formats
 from tensorway._files.atomic import check_writable
 from tensorway.core.errors import ArgumentError, NoSuchFileError
-from tensorway.core.info import TensorInfo
+from tensorway.core.types.info import TensorInfo
 
 
 @click.command()

@@ -11,11 +11,11 @@ from tensorway._cli import options
 from tensorway._cli.terminal import progress, say, show_json
 from tensorway._files.converting import convert_file
 from tensorway._names import counted
-from tensorway.core import dtypes
-from tensorway.core.dtypes import DType
+from tensorway.core.copy.reasons import size_in_words
 from tensorway.core.errors import TensorwayError
-from tensorway.core.info import TensorInfo
-from tensorway.core.reasons import size_in_words
+from tensorway.core.types import dtypes
+from tensorway.core.types.dtypes import DType
+from tensorway.core.types.info import TensorInfo
 
 
 def _floating(context: click.Context, option: click.Parameter, name: str | None) -> DType | None:

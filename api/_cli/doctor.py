@@ -14,10 +14,13 @@ import numpy as np
 from tensorway._cli import options
 from tensorway._cli.terminal import Exit, progress, say, show_json, show_table
 from tensorway._convert import convert, explain
-from tensorway.core import drivers, dtypes, plugins, registry
-from tensorway.core.device import Device
+from tensorway.core.backends import plugins, registry
+from tensorway.core.devices import drivers
 from tensorway.core.errors import TensorwayError, UnsupportedError, gist
-from tensorway.core.tensor import empty
+from tensorway.core.frameworks import ADAPTERS, DRIVERS, Adapter
+from tensorway.core.tensors.tensor import empty
+from tensorway.core.types import dtypes
+from tensorway.core.types.device import Device
 
 # each package that is no backend, and the extra that brings it
 _LIBRARIES = {"safetensors": "safetensors", "onnx": "onnx", "onnxscript": "export"}
@@ -29,10 +32,10 @@ _CASES = ("float32", "bfloat16", "transposed", "reversed", "read-only")
 def doctor(as_json: bool) -> None:
     """Show the frameworks and devices, and try each hand-off."""
     with progress("Trying each framework"):
-        frameworks = [_framework(adapter) for adapter in registry.ADAPTERS]
+        frameworks = [_framework(adapter) for adapter in ADAPTERS]
         frameworks += map(_plugin, plugins.installed())
         working = [each["name"] for each in frameworks if each["devices"] and not each["error"]]
-        gpus = {kind: _gpus(kind) for kind in registry.DRIVERS}
+        gpus = {kind: _gpus(kind) for kind in DRIVERS}
         hand_offs = [
             {
                 "source": source,
@@ -105,7 +108,7 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _framework(adapter: registry.Adapter) -> dict[str, Any]:
+def _framework(adapter: Adapter) -> dict[str, Any]:
     found: dict[str, Any] = {
         "name": adapter.name,
         "package": adapter.framework,

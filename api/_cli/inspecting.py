@@ -14,10 +14,10 @@ from tensorway._cli.terminal import progress, say, show_json, show_table
 from tensorway._files import formats, onnx_files
 from tensorway._files.contents import Contents, reading
 from tensorway._names import counted, some
-from tensorway.core import registry
-from tensorway.core.info import TensorInfo
-from tensorway.core.reasons import size_in_words
-from tensorway.core.runtime import ValueInfo
+from tensorway.core.copy.reasons import size_in_words
+from tensorway.core.models import runtimes
+from tensorway.core.models.runtime import ValueInfo
+from tensorway.core.types.info import TensorInfo
 
 
 @click.command()
@@ -29,7 +29,7 @@ from tensorway.core.runtime import ValueInfo
 def inspect(file: Path, list_tensors: bool, raw: TensorInfo | None, trusted: bool, as_json: bool) -> None:
     """List a file's tensors, or a model's inputs and outputs."""
     result: dict[str, Any] = {"file": str(file)}
-    if registry.file_owner(file):
+    if runtimes.file_owner(file):
         with progress("Loading"):
             program = options.open_model(file, None, "cpu", False, trusted)
         result |= {"inputs": _values(program.inputs), "outputs": _values(program.outputs)}

@@ -14,9 +14,9 @@ from tensorway._files import formats
 from tensorway._files.contents import Contents
 from tensorway._model import Model
 from tensorway._names import some
-from tensorway.core import registry
 from tensorway.core.errors import ArgumentError, InputError, TensorwayError
-from tensorway.core.info import TensorInfo
+from tensorway.core.models import runtimes
+from tensorway.core.types.info import TensorInfo
 
 PATH = click.Path(readable=False, path_type=Path)
 
@@ -69,8 +69,8 @@ def read(path: Path, info: TensorInfo | None) -> Contents:
 
 
 def open_model(path: Path, runtime: str | None, device: str, cast_inputs: bool, trusted: bool) -> Model:
-    if trusted or not registry.program_owner(path):
-        (registry.runtime(runtime) if runtime else registry.runtime_of(path)).silence()
+    if trusted or not runtimes.program_owner(path):
+        (runtimes.runtime(runtime) if runtime else runtimes.runtime_of(path)).silence()
     return Model(path, runtime, device, cast_inputs=cast_inputs, trusted=trusted)
 
 

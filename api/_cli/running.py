@@ -16,8 +16,8 @@ from tensorway._compare import calls
 from tensorway._compare.difference import Array, dtype_of
 from tensorway._files import formats, save
 from tensorway._files.atomic import check_writable
-from tensorway.core import dtypes
-from tensorway.core.info import TensorInfo
+from tensorway.core.types import dtypes
+from tensorway.core.types.info import TensorInfo
 
 _FIGURES = ("min", "max", "mean", "non_finite")
 

@@ -17,7 +17,7 @@ from tensorway._files import formats
 from tensorway._files.contents import Contents, as_path
 from tensorway._model import Model
 from tensorway._names import some
-from tensorway.core import containers
+from tensorway.core import _native
 from tensorway.core.errors import ArgumentError, NoSuchOutputError, TensorwayError, located, type_name
 
 __all__ = ["Report", "compare"]
@@ -48,7 +48,7 @@ def compare(
     """
     tolerance = Tolerance(rtol, atol, check_dtype)
     if outputs is not None and not isinstance(outputs, Iterable):
-        raise ArgumentError(f"outputs is a list of names, not a {type_name(outputs)}")
+        raise ArgumentError(f"outputs must be a list of names, not a {type_name(outputs)}")
     wanted = None if outputs is None else [outputs] if isinstance(outputs, str) else list(outputs)
     if holds_tensors(reference) != holds_tensors(candidate):
         raise ArgumentError(
@@ -79,7 +79,7 @@ def holds_tensors(source: object) -> bool:
         return path.is_dir() or formats.format_of(path) not in (None, formats.ONNX)
     if isinstance(source, memoryview):
         return False
-    return isinstance(source, Contents) or containers.is_container(source) or containers.is_tensor(source)
+    return isinstance(source, Contents) or _native.is_container(source) or _native.is_tensor(source)
 
 
 def describe(source: object) -> str:
@@ -97,7 +97,7 @@ def _stored(source: object, notes: list[str]) -> tuple[Values, bool]:
     if isinstance(source, str | os.PathLike):
         source = formats.read(as_path(source))
     if not isinstance(source, Contents):
-        return _at_hand(source, notes), not containers.is_container(source)
+        return _at_hand(source, notes), not _native.is_container(source)
     if source.left_out:
         notes.append(f"Not tensors, and so not compared: {some(source.left_out)}.")
     entries = source.entries

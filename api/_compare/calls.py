@@ -10,10 +10,11 @@ import numpy as np
 from tensorway._compare.difference import Array, as_array
 from tensorway._model import Model
 from tensorway._names import flatten, some
-from tensorway.core import containers, dtypes, handoff, registry
+from tensorway.core import _native
+from tensorway.core.backends.neutral import TENSORS
+from tensorway.core.copy.reasons import Reason
 from tensorway.core.errors import ArgumentError, InputError
-from tensorway.core.reasons import Reason
-from tensorway.core.tensor import TENSORS
+from tensorway.core.types import dtypes
 
 _FRESH = Reason("each model gets its own inputs, as it may write to them", "copy", asked=True)
 _FIRST_LENGTH, _OTHER_LENGTH = 2, 16
@@ -45,7 +46,7 @@ def random_inputs(model: Model, seed: int = 0, lengths: Mapping[str, int] | None
             values = generator.standard_normal(shape, np.float32)
         else:
             values = generator.integers(0, 256 if info.dtype is dtypes.uint8 else 2, shape, np.uint8)
-        inputs[info.name] = handoff.hand_off(values, TENSORS, dtype=info.dtype)
+        inputs[info.name] = _native.hand_off(values, TENSORS, dtype=info.dtype)
     return inputs
 
 
@@ -63,7 +64,7 @@ def bind(model: Model, inputs: object) -> dict[Any, Any]:
 def tensors_of(values: Mapping[Any, Any]) -> dict[str, Any]:
     """The tensors among a module's arguments, under the names that an export gives them."""
     named = {key if isinstance(key, str) else f"input_{key}": value for key, value in values.items()}
-    return {name: value for name, value in flatten(named).items() if containers.is_tensor(value)}
+    return {name: value for name, value in flatten(named).items() if _native.is_tensor(value)}
 
 
 def share_inputs(models: list[Model], inputs: object, notes: list[str]) -> list[dict[Any, Any]]:
@@ -105,9 +106,9 @@ def fresh(values: dict[Any, Any]) -> dict[Any, Any]:
     def copy(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OUS":
             return leaf
-        return handoff.hand_off(leaf, registry.backend_of(leaf) or TENSORS, copy=_FRESH)
+        return _native.hand_off(leaf, _native.backend_of(leaf) or TENSORS, why=_FRESH)
 
-    return {name: containers.map_tensors(copy, value) for name, value in values.items()}
+    return {name: _native.map_tensors(copy, value) for name, value in values.items()}
 
 
 def call(model: Model, values: dict[Any, Any]) -> dict[str, Any]:
@@ -122,7 +123,7 @@ def arrays(results: object, notes: list[str]) -> dict[str, Array]:
         results = {name: _columns(value) for name, value in results.items()}
     found, opaque = {}, []
     for name, value in flatten(results, "tensor").items():
-        if containers.is_tensor(value) or isinstance(value, int | float | complex | str | list | tuple):
+        if _native.is_tensor(value) or isinstance(value, int | float | complex | str | list | tuple):
             found[name] = as_array(name, value)
         elif value is not None:
             opaque.append(name)

@@ -9,11 +9,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorway.core import borrowing, containers, dtypes, handoff, pickling, registry
-from tensorway.core.device import CPU
-from tensorway.core.dtypes import DType
+from tensorway.core import _native, pickling
+from tensorway.core.backends import registry
+from tensorway.core.copy.reasons import Reason
 from tensorway.core.errors import ArgumentError, TensorwayError, UnsupportedError, located
-from tensorway.core.reasons import Reason
+from tensorway.core.types import dtypes
+from tensorway.core.types.device import CPU
+from tensorway.core.types.dtypes import DType
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -45,7 +47,7 @@ class Tolerance:
         for name, value in (("rtol", self.rtol), ("atol", self.atol)):
             is_number = isinstance(value, int | float | np.floating) and not isinstance(value, bool)
             if value is not None and not (is_number and 0 <= value < math.inf):
-                raise ArgumentError(f"{name} is a finite number that is 0 or more, not {value!r}")
+                raise ArgumentError(f"{name} must be a finite number that is 0 or more, not {value!r}")
 
 
 @pickling.record
@@ -98,15 +100,14 @@ class Layer(Difference):
 def as_array(name: str, value: object) -> Array:
     """A tensor as an array on the host, and strings or Python values as NumPy holds them."""
     is_other = isinstance(value, np.ndarray) and dtype_of(value) is None
-    if is_other or not containers.is_tensor(value):
+    if is_other or not _native.is_tensor(value):
         return np.asarray(value)
     try:
-        source, numpy = borrowing.borrow(value), registry.backend("numpy")
-        if source.view._meaning and source.view._meaning.quant:  # its integers alone are not its values
-            return handoff.hand_off(source, numpy, dtype=dtypes.float32, device=CPU)  # type: ignore[no-any-return]
-        if not source.view.device.on_host:
-            return handoff.hand_off(source, numpy, device=CPU)  # type: ignore[no-any-return]
-        return handoff.hand_off(source, numpy, copy=_READ if numpy.obstacles(source.view) else None)  # type: ignore[no-any-return]
+        view, numpy = _native.read(value), registry.backend("numpy")
+        if view._metadata and view._metadata.quant:  # its integers alone are not its values
+            return _native.hand_off(view, numpy, dtype=dtypes.float32, device=CPU)  # type: ignore[no-any-return]
+        why = _READ if view.device.on_host and numpy.obstacles(view) else None
+        return _native.hand_off(view, numpy, device=CPU, why=why)  # type: ignore[no-any-return]
     except TensorwayError as error:
         raise located(error, f"tensor {name!r}") from error.__cause__
 

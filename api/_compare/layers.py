@@ -14,7 +14,7 @@ from tensorway._compare.graph import Graph, Node
 from tensorway._compare.modules import Matcher, Measure
 from tensorway._model import Model
 from tensorway.core.errors import UnsupportedError
-from tensorway.core.runtime import Activation
+from tensorway.core.models.runtime import Activation
 
 Found = tuple[list[Layer], dict[str, str]]
 """The layers that were compared, and why the others were not."""

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorway._compare.difference import Array, Difference, dtype_of
-from tensorway.core import dtypes
-from tensorway.core.runtime import Activation
+from tensorway.core.models.runtime import Activation
+from tensorway.core.types import dtypes
 
 Measure = Callable[[Array, Array], Difference]
 

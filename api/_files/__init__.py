@@ -8,9 +8,10 @@ from typing import Any
 from tensorway._files import formats
 from tensorway._files.contents import Contents, Entry, PathLike, as_path, reading
 from tensorway._names import flatten
-from tensorway.core import containers, handoff, registry
+from tensorway.core import _native
+from tensorway.core.backends import registry
 from tensorway.core.errors import ArgumentError, TensorwayError, located, type_name
-from tensorway.core.info import TensorInfo
+from tensorway.core.types.info import TensorInfo
 
 __all__ = ["load", "save"]
 
@@ -30,7 +31,7 @@ def load(path: PathLike, to: str | None = None, *, info: TensorInfo | None = Non
         with reading(file):
             value = entry.read()
         try:
-            tensors[name] = handoff.hand_off(value, target) if entry.is_tensor else value
+            tensors[name] = _native.hand_off(value, target) if entry.is_tensor else value
         except TensorwayError as error:
             raise located(error, f"tensor {name!r}") from error.__cause__
     return tensors
@@ -63,8 +64,8 @@ def save(
         if form is not formats.SHARDED:
             raise ArgumentError("max_shard_bytes needs a path that ends in '.safetensors.index.json'")
         if type(max_shard_bytes) not in (int, float) or not max_shard_bytes > 0:
-            raise ArgumentError(f"max_shard_bytes is a positive number, not {max_shard_bytes!r}")
-    if not containers.is_container(tensors) and not containers.is_tensor(tensors):
+            raise ArgumentError(f"max_shard_bytes must be a positive number, not {max_shard_bytes!r}")
+    if not _native.is_container(tensors) and not _native.is_tensor(tensors):
         raise ArgumentError(f"save takes a dict of tensors or one tensor, not a {type_name(tensors)}")
     entries = {name: Entry.of(name, value) for name, value in flatten(tensors, file.stem).items()}
     formats.write(file, Contents(entries, dict(metadata or {}), max_shard_bytes=max_shard_bytes))

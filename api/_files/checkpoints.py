@@ -7,20 +7,22 @@ from typing import Any
 
 from tensorway._files.contents import Contents, Entry
 from tensorway._names import flatten
-from tensorway.core import _native, borrowing, containers, handoff, registry
+from tensorway.core import _native
 from tensorway.core._native import View
+from tensorway.core.backends import registry
+from tensorway.core.copy.reasons import Reason
 from tensorway.core.errors import TensorwayError, located
-from tensorway.core.reasons import Reason
+from tensorway.core.models import runtimes
 
 _RETYPED = Reason("a checkpoint cannot hold the same memory under two dtypes", "copy", asked=True)
 
 
 def read(framework: str, path: Path) -> Contents:
-    files = registry.checkpoints(framework)
+    files = runtimes.checkpoints(framework)
     tree = files.read(str(path))
-    contents = Contents({}, dict(files.metadata), anonymous=containers.is_tensor(tree), tree=tree)
+    contents = Contents({}, dict(files.metadata), anonymous=_native.is_tensor(tree), tree=tree)
     for name, value in flatten(tree, path.stem).items():
-        if containers.is_tensor(value):
+        if _native.is_tensor(value):
             contents.entries[name] = Entry.of(name, value)
         else:
             contents.left_out.append(name)
@@ -34,14 +36,14 @@ def write(framework: str, path: Path, contents: Contents) -> None:
     tied: dict[object, tuple[object, Any]] = {}
     dtype_at: dict[int, object] = {}
     for name, entry in contents.entries.items():
-        view = borrowing.borrow(entry.read()).view if entry.at_hand and entry.nbytes else None
+        view = _native.read(entry.read()) if entry.at_hand and entry.nbytes else None
         key = name if view is None else _identity(view)
         if key not in tied:
             dense = entry.dense()
             clash = dense.size and dtype_at.setdefault(dense.address, dense.dtype) is not dense.dtype
             try:
-                result = handoff.hand_off(
-                    dense, backend, will_not_write=True, copy=_RETYPED if clash else None
+                result = _native.hand_off(
+                    dense, backend, will_not_write=True, why=_RETYPED if clash else None
                 )
             except TensorwayError as error:
                 raise located(error, f"tensor {name!r}") from error.__cause__
@@ -50,9 +52,9 @@ def write(framework: str, path: Path, contents: Contents) -> None:
     tree: object = tensors
     if contents.tree is not None:
         converted = {id(entry.read()): tensors[name] for name, entry in contents.entries.items()}
-        tree = containers.map_tensors(lambda leaf: converted[id(leaf)], contents.tree)
+        tree = _native.map_tensors(lambda leaf: converted[id(leaf)], contents.tree)
     with open(path, "wb") as file:
-        registry.checkpoints(framework).write(file, tree)
+        runtimes.checkpoints(framework).write(file, tree)
 
 
 def _identity(view: View) -> object:

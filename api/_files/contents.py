@@ -13,10 +13,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorway._files.identify import mistaken_identity
-from tensorway.core import _native, borrowing, dtypes, handoff, shapes
+from tensorway.core import _native
 from tensorway.core._native import Trait, View
-from tensorway.core.device import CPU
-from tensorway.core.dtypes import DType
+from tensorway.core.backends.neutral import TENSORS
+from tensorway.core.copy.reasons import Reason
 from tensorway.core.errors import (
     ArgumentError,
     FileError,
@@ -28,8 +28,10 @@ from tensorway.core.errors import (
     located,
     type_name,
 )
-from tensorway.core.reasons import Reason
-from tensorway.core.tensor import TENSORS, Tensor
+from tensorway.core.tensors.tensor import Tensor
+from tensorway.core.types import dtypes, shapes
+from tensorway.core.types.device import CPU
+from tensorway.core.types.dtypes import DType
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -68,7 +70,7 @@ class Entry:
         if is_plain and not isinstance(kind := element_type(name, value.dtype), DType):
             return cls(value.shape, kind, lambda: value)
         try:
-            view = _storage(value).view
+            view = _storage(value)
         except TensorwayError as error:
             raise located(error, f"tensor {name!r}") from error.__cause__
         return cls(view.shape, view.dtype, lambda: value)
@@ -86,53 +88,50 @@ class Entry:
         """Whether `dense` needs no memory of its own."""
         if not self.at_hand or self.layout:
             return False
-        view = _storage(self.read()).view
+        view = _storage(self.read())
         return view.dtype is self.dtype and _is_flat(view)
 
     def dense(self) -> Tensor:
         """The whole tensor, on the host and in row-major order."""
         return self._dense(_storage(self.read()))
 
-    def _dense(self, source: borrowing.Borrowed) -> Tensor:
-        on_host = source.view.device.on_host
-        tensor = handoff.hand_off(
+    def _dense(self, source: View) -> Tensor:
+        on_host = source.device.on_host
+        tensor: Tensor = _native.hand_off(
             source,
             TENSORS,
             dtype=self.dtype,
             layout=self.layout,
             device=None if on_host else CPU,
-            copy=None if self.layout or not on_host or _is_flat(source.view) else _GATHER,
+            why=None if self.layout or not on_host or _is_flat(source) else _GATHER,
         )
         if on_host:
-            self.done(source.view)
+            self.done(source)
         return tensor
 
     def pieces(self) -> Iterator[memoryview]:
         """The bytes of `dense`, a few megabytes at a time where the source is dense too."""
         assert isinstance(self.dtype, DType)
-        source = _storage(self.read())
-        view = source.view
+        view = _storage(self.read())
         if self.layout or not _is_flat(view) or view.dtype.bits < 8:
-            yield bytes_of(self._dense(source))
+            yield bytes_of(self._dense(view))
             return
-        flat = _native.to_ndarray(_native.review(view, [view.size], view.dtype))
+        flat = _native.to_ndarray(_native.as_strided(view, [view.size], view.dtype))
         for start in range(0, flat.size, _PIECE):
-            piece = borrowing.borrow(flat[start : start + _PIECE])
-            yield bytes_of(handoff.hand_off(piece, TENSORS, dtype=self.dtype))
-            self.done(piece.view)
+            piece = _native.read(flat[start : start + _PIECE])
+            yield bytes_of(_native.hand_off(piece, TENSORS, dtype=self.dtype))
+            self.done(piece)
 
 
-def _storage(value: object) -> borrowing.Borrowed:
+def _storage(value: object) -> View:
     """The value as a hand-off shows it: a packed or YUV tensor's storage, and a quantized one's integers."""
-    source = borrowing.borrow(value)
-    view = source.view
-    if view._meaning is None:
-        return source
-    return borrowing.Borrowed(None, None, _native.review(view, view.shape, view.dtype, view.stride))
+    view = _native.read(value)
+    _native.set_metadata(view, None)
+    return view
 
 
 def _is_flat(view: View) -> bool:
-    return view.device.on_host and not _native.traits(view) & (shapes.ENCODINGS | Trait.NOT_DENSE)
+    return view.device.on_host and not _native.traits(view) & (Trait.ENCODINGS | Trait.NOT_DENSE)
 
 
 def bytes_of(dense: View) -> memoryview:
@@ -170,7 +169,7 @@ class Contents:
 
 def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"a path is a string or a Path, not a {type_name(path)}")
+        raise ArgumentError(f"a path must be a string or a Path, not a {type_name(path)}")
     if "\0" in (text := os.fsdecode(path)):
         raise ArgumentError(f"a path cannot hold a NUL, as {text!r} does")
     return Path(text)

@@ -15,11 +15,13 @@ import numpy as np
 from tensorway._files import formats
 from tensorway._files.contents import Entry
 from tensorway._names import some
-from tensorway.core import borrowing, dtypes, handoff, registry, shapes
+from tensorway.core import _native
 from tensorway.core._native import View
-from tensorway.core.dtypes import DType
+from tensorway.core.backends import registry
 from tensorway.core.errors import ArgumentError
-from tensorway.core.info import TensorInfo
+from tensorway.core.types import dtypes
+from tensorway.core.types.dtypes import DType
+from tensorway.core.types.info import TensorInfo
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +42,7 @@ def _overflows(view: View, dtype: DType) -> bool:
     if not view.size or _largest(view.dtype) < 1.01 * _largest(dtype):
         return False
     wide = dtypes.float64 if view.dtype is dtypes.float64 else dtypes.float32
-    values = handoff.hand_off(borrowing.Borrowed(None, None, view), registry.backend("numpy"), dtype=wide)
+    values = _native.hand_off(view, registry.backend("numpy"), dtype=wide)
     limit = _largest(dtype)
     if -limit <= values.min() and values.max() <= limit:
         return False
@@ -57,7 +59,11 @@ def convert_file(
 ) -> Conversion:
     """`dtype` is for the floating tensors, and `layout` for those with as many axes as it names."""
     form = formats.for_writing(destination)
-    order = None if layout is None else shapes.axis_order(layout, len(layout.split("->")[0].replace(" ", "")))
+    order = (
+        None
+        if layout is None
+        else _native.axis_order(layout, len(layout.split("->")[0].replace(" ", "")), None)
+    )
     contents = formats.read(source, info)
     if contents.tree is not None and source.suffix.lower() == destination.suffix.lower() == ".bin":
         form = formats.CHECKPOINTS[0]  # a hub's checkpoint stays one

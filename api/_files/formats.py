@@ -11,10 +11,11 @@ from tensorway._files import checkpoints, numpy_files, onnx_files, raw_files, sa
 from tensorway._files.atomic import staged
 from tensorway._files.contents import Contents, reading
 from tensorway._names import some
-from tensorway.core import dtypes, registry
-from tensorway.core.dtypes import DType
+from tensorway.core import frameworks
 from tensorway.core.errors import ArgumentError, FileError, UnsupportedError, type_name
-from tensorway.core.info import TensorInfo
+from tensorway.core.types import dtypes
+from tensorway.core.types.dtypes import DType
+from tensorway.core.types.info import TensorInfo
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ CHECKPOINTS = [
         partial(checkpoints.write, adapter.name),
         keeps_tree=True,
     )
-    for adapter in registry.ADAPTERS
+    for adapter in frameworks.ADAPTERS
     if adapter.checkpoints
 ]
 _SAFE = safetensors_files
@@ -93,7 +94,7 @@ def _checkpoint_in(folder: Path) -> Path:
 
 def read(path: Path, info: TensorInfo | None = None) -> Contents:
     if info is not None and not isinstance(info, TensorInfo):
-        raise ArgumentError(f"info is a TensorInfo, not a {type_name(info)}")
+        raise ArgumentError(f"info must be a TensorInfo, not a {type_name(info)}")
     form = format_of(path)
     if info is not None and form not in (None, RAW):
         raise ArgumentError(f"{str(path)!r} describes its own tensors; a description is for raw dumps")

@@ -12,8 +12,8 @@ from tensorway._files.contents import Array, Entry
 from tensorway.core import _native
 from tensorway.core._native import View
 from tensorway.core.errors import FileError
-from tensorway.core.info import TensorInfo
-from tensorway.core.tensor import Tensor
+from tensorway.core.tensors.tensor import Tensor
+from tensorway.core.types.info import TensorInfo
 
 
 class MappedFile:

@@ -13,8 +13,8 @@ from numpy.lib import format as npy
 
 from tensorway._files.contents import Array, Contents, Entry, element_type, reading
 from tensorway._files.mapping import MappedFile
-from tensorway.core.dtypes import DType
 from tensorway.core.errors import FileError, UnsupportedError
+from tensorway.core.types.dtypes import DType
 
 _MOST_DEFLATE = 1100
 """Deflate cannot shrink data more than 1032 times."""

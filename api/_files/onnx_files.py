@@ -10,19 +10,20 @@ from typing import Any
 
 from tensorway._files.contents import Contents, Entry, bytes_of
 from tensorway._files.mapping import MappedFile
-from tensorway.core import dtypes, registry
-from tensorway.core.dtypes import DType
+from tensorway.core import frameworks
 from tensorway.core.errors import FileError, UnsupportedError
-from tensorway.core.info import TensorInfo
-from tensorway.core.runtime import ValueInfo
-from tensorway.core.tensor import Tensor
+from tensorway.core.models.runtime import ValueInfo
+from tensorway.core.tensors.tensor import Tensor
+from tensorway.core.types import dtypes
+from tensorway.core.types.dtypes import DType
+from tensorway.core.types.info import TensorInfo
 
 _MOST_BYTES = 2**31 - 1
 """Protocol Buffers' limit on one message."""
 
 
 def library() -> Any:
-    return registry.require("onnx", "reading ONNX", "onnx")
+    return frameworks.require("onnx", "reading ONNX", "onnx")
 
 
 def _message(path: Path) -> bytes:

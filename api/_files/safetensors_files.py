@@ -11,9 +11,10 @@ import numpy as np
 
 from tensorway._files.contents import Contents
 from tensorway._files.mapping import MappedFile
-from tensorway.core import dtypes, registry
+from tensorway.core import frameworks
 from tensorway.core.errors import FileError, UnsupportedError, gist
-from tensorway.core.info import TensorInfo
+from tensorway.core.types import dtypes
+from tensorway.core.types.info import TensorInfo
 
 DTYPES = frozenset(each for each in dtypes.ALL if each.bits >= 8) - {dtypes.complex128} | {
     dtypes.float4_e2m1fn
@@ -21,7 +22,7 @@ DTYPES = frozenset(each for each in dtypes.ALL if each.bits >= 8) - {dtypes.comp
 
 
 def _library() -> Any:
-    return registry.require("safetensors", "a .safetensors file", "safetensors")
+    return frameworks.require("safetensors", "a .safetensors file", "safetensors")
 
 
 def _spec(dtype: Any, shape: tuple[int, ...], address: int, nbytes: int) -> Any:

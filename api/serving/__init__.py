@@ -1,8 +1,6 @@
 """Parts for the server that you already have: shared memory, batching and the Open Inference Protocol."""
 
 from tensorway.serving._batching import Batch, collate, split
-from tensorway.serving._decoding import RequestReader, decode_request, decode_response
-from tensorway.serving._encoding import encode_error, encode_request, encode_response, model_metadata
 from tensorway.serving._errors import (
     MessageTooLargeError,
     PoolFullError,
@@ -11,9 +9,11 @@ from tensorway.serving._errors import (
     SharedMemoryError,
     StaleHandleError,
 )
-from tensorway.serving._limits import Limits
-from tensorway.serving._messages import InferenceRequest, InferenceResponse, Message
-from tensorway.serving._pool import SharedPool
+from tensorway.serving._pool.pool import SharedPool
+from tensorway.serving._protocol.decoding import RequestReader, decode_request, decode_response
+from tensorway.serving._protocol.encoding import encode_error, encode_request, encode_response, model_metadata
+from tensorway.serving._protocol.limits import Limits
+from tensorway.serving._protocol.messages import InferenceRequest, InferenceResponse, Message
 
 __all__ = [
     "Batch",

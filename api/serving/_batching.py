@@ -10,27 +10,23 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorway.core import (
-    _native,
-    borrowing,
-    containers,
-    copies,
-    dtypes,
-    handoff,
-    memory,
-    registry,
-    sources,
-    writes,
-)
-from tensorway.core.backend import BaseBackend
-from tensorway.core.dtypes import DType, DTypeLike
+from tensorway.core import _native
+from tensorway.core._native import StridedShape
+from tensorway.core.backends import registry
+from tensorway.core.backends.base import BaseBackend
+from tensorway.core.backends.neutral import TENSORS
+from tensorway.core.copy import tracing
+from tensorway.core.copy.reasons import called
 from tensorway.core.errors import ArgumentError, InputError, TensorwayError, located, type_name
-from tensorway.core.info import create
-from tensorway.core.outputs import Outputs
-from tensorway.core.shapes import Shape, ShapeLike, integer, integers
-from tensorway.core.tensor import TENSORS
+from tensorway.core.exchange import python_values
+from tensorway.core.tensors import writes
+from tensorway.core.types import dtypes
+from tensorway.core.types.dtypes import DType, DTypeLike
+from tensorway.core.types.info import create
+from tensorway.core.types.outputs import Outputs
+from tensorway.core.types.shapes import Shape, ShapeLike, integer, integers
 from tensorway.serving import _pickling
-from tensorway.serving._pool import SharedPool
+from tensorway.serving._pool.pool import SharedPool
 
 _Array = np.ndarray[Any, Any]
 _ALL = slice(None)
@@ -108,33 +104,26 @@ def _columns(requests: list[Any]) -> dict[Any, list[Any]]:
 def _arrays(name: object, values: list[Any]) -> list[_Array]:
     """NumPy's views of the values, which have one dtype and rank."""
     numpy, arrays, labels = registry.backend("numpy"), [], set()
-    if numpy.exporter and not any(isinstance(value, _native.View) and value._meaning for value in values):
-        shared: list[Any] = [numpy.exporter.share(value, True) for value in values]
-        if (
-            all(each is not None for each in shared)
-            and len({(each.dtype, each.ndim) for each in shared}) == 1
-        ):
-            return shared
     for index, value in enumerate(values):
         try:
-            if meaning := isinstance(value, _native.View) and value._meaning:
-                if meaning.form or meaning.quant:
+            if metadata := isinstance(value, _native.View) and value._metadata:
+                if metadata.format or metadata.quant:
                     raise InputError("it is packed or quantized. Take to_format('ND') or astype first.")
-                labels.add(meaning.layout)
-            arrays.append(handoff.hand_off(value, numpy))
+                labels.add(metadata.layout)
+            arrays.append(_native.hand_off(value, numpy))
         except TensorwayError as error:
             raise located(error, _place(name, index)) from error.__cause__
     if len(labels) > 1:
         raise InputError(f"the requests differ in layout: {sorted(map(str, labels))}")
     # Python numbers have no dtype of their own, so they take that of the tensors beside them.
-    untyped = [isinstance(value, sources.PYTHON_VALUES) for value in values]
+    untyped = [isinstance(value, python_values.PYTHON_VALUES) for value in values]
     typed = [array for array, is_list in zip(arrays, untyped, strict=True) if not is_list]
     # Among lists alone the widest kind wins. NumPy's promotion would round int64 beside uint64.
     widest = max(arrays, key=lambda array: (array.size > 0, "biufc".find(array.dtype.kind)))
     dtype = (typed[0] if typed else widest).dtype
     for index, array in enumerate(arrays):
-        if array.dtype != dtype and untyped[index] and sources.fits(array, dtypes.dtype(dtype)):
-            arrays[index] = array = handoff.hand_off(array, numpy, dtype=dtypes.dtype(dtype))
+        if array.dtype != dtype and untyped[index] and python_values.fits(array, dtypes.dtype(dtype)):
+            arrays[index] = array = _native.hand_off(array, numpy, dtype=dtypes.dtype(dtype))
         if array.dtype != dtype:
             raise InputError(
                 f"{_place(name, index)} is {array.dtype}, but another is {dtype}. Cast it first."
@@ -148,7 +137,7 @@ def _arrays(name: object, values: list[Any]) -> list[_Array]:
 
 def _chosen(names: str | Iterable[Any], known: Collection[Any], what: str) -> list[Any]:
     if not isinstance(names, Iterable):
-        raise ArgumentError(f"{what} is a list of names, not {names!r}")
+        raise ArgumentError(f"{what} must be a list of names, not {names!r}")
     chosen = [names] if isinstance(names, str) else list(names)
     if unknown := [name for name in chosen if name not in list(known)]:
         there = f"The names are: {list(known)}" if None not in known else "A lone tensor has no name"
@@ -196,11 +185,9 @@ def _measure(columns: dict[Any, list[_Array]], ragged: list[Any], axes: Shape) -
 def _filler(value: object, dtype: DType) -> _Array:
     if type(value) is int and value == 0:
         return np.zeros((), dtype.numpy)
-    number = (
-        borrowing.as_numbers(borrowing.borrow(value).view) if isinstance(value, Number | np.bool) else None
-    )
-    if number is None or number.ndim or not sources.fits(number, dtype):
-        raise ArgumentError(f"pad_value is a number that fits {dtype}, not {value!r}")
+    number = writes.as_numbers(_native.read(value)) if isinstance(value, Number | np.bool) else None
+    if number is None or number.ndim or not python_values.fits(number, dtype):
+        raise ArgumentError(f"pad_value must be a number that fits {dtype}, not {value!r}")
     return number.astype(dtype.numpy)
 
 
@@ -221,13 +208,12 @@ def _new(shape: Shape, dtype: DType, pool: SharedPool | None) -> _Array:
         return np.empty(shape, dtype.numpy)
     if pool is not None:
         return pool.empty(create(shape, dtype)).numpy()
-    memory.allocatable(_native.Layout(shape, dtype, None).nbytes)
-    return _native.to_ndarray(_native.allocate(shape, dtype))
+    return _native.to_ndarray(_native.allocate(StridedShape(shape, dtype)))
 
 
 def _framework(values: Iterable[object]) -> str:
     for value in values:
-        if backend := registry.backend_of(value):
+        if backend := _native.backend_of(value):
             return backend.name
     return "numpy"
 
@@ -258,16 +244,18 @@ def collate(
     pool: builds the batch in that SharedPool, as Tensors unless `returns` is given.
     """
     if isinstance(requests, Mapping) or not isinstance(requests, Iterable):
-        raise ArgumentError(f"requests is a list of tensors or of dicts, not a {type_name(requests)}")
+        raise ArgumentError(f"requests must be a list of tensors or of dicts, not a {type_name(requests)}")
     if not (requests := list(requests)):
         raise ArgumentError("there are no requests to collate")
     axes, step = integers(axis, "list of axes"), integer(multiple_of, "multiple_of")
     if min(axes, default=1) < 1 or list(axes) != sorted(set(axes)):
-        raise ArgumentError(f"axis is 1 or more, or several such in rising order, not {axis!r}")
+        raise ArgumentError(f"axis must be 1 or more, or several such in rising order, not {axis!r}")
     if step < 1 or side not in ("left", "right"):
-        raise ArgumentError(f"multiple_of is 1 or more, and side 'left' or 'right', not {step} and {side!r}")
+        raise ArgumentError(
+            f"multiple_of must be 1 or more, and side 'left' or 'right', not {step} and {side!r}"
+        )
     if pool is not None and not isinstance(pool, SharedPool):
-        raise ArgumentError(f"pool is a SharedPool, not a {type_name(pool)}")
+        raise ArgumentError(f"pool must be a SharedPool, not a {type_name(pool)}")
 
     given = _columns(requests)
     columns = {name: _arrays(name, values) for name, values in given.items()}
@@ -304,33 +292,25 @@ def collate(
             _pad(batch, arrays, where, fillers[name])
         else:
             np.concatenate(arrays, out=batch)
-        copies.record(writes.called("collate"), batch.nbytes)
-        inputs[name] = _given(batch, target, returns is None)
+        tracing.record([called("collate")], batch.nbytes)
+        inputs[name] = _native.deliver(batch, target, returns is None)
 
     mask = _new((sum(rows), *padded), mask_kind, pool)
     mask[...] = where.mask()
-    return Batch(inputs.get(None, inputs), _given(mask, target, returns is None), where)
-
-
-def _given(value: Any, target: BaseBackend[Any], is_implied: bool) -> Any:
-    if is_implied and target.falls_back:
-        target = handoff.implied(target, dtypes.dtype(value.dtype), value.shape)
-    return handoff.hand_off(value, target)
+    return Batch(inputs.get(None, inputs), _native.deliver(mask, target, returns is None), where)
 
 
 def _split_one(
     value: Any, where: Placement, trim: bool, targets: list[BaseBackend[Any]], is_implied: bool
 ) -> list[Any]:
-    is_tensor = (
-        containers.is_tensor(value) and getattr(getattr(value, "dtype", None), "kind", "f") not in "OSUT"
-    )
+    is_tensor = _native.is_tensor(value) and getattr(getattr(value, "dtype", None), "kind", "f") not in "OSUT"
     if not is_tensor and not isinstance(value, list | np.ndarray):
         raise InputError(f"a {type_name(value)} has no rows")
-    if isinstance(value, list) and any(map(containers.is_tensor, value)):
+    if isinstance(value, list) and any(map(_native.is_tensor, value)):
         # Taken for rows, the list that session.run gives would show each caller the others' data.
         raise InputError("a list of tensors may be rows or outputs. Pass outputs as a tuple, and stack rows.")
     if is_tensor:
-        value = handoff.hand_off(value, TENSORS)
+        value = _native.hand_off(value, TENSORS)
         if value.info.quant and any(target is not TENSORS for target in targets):
             raise InputError("it is quantized, and its scale would be lost. Call astype('float32') first.")
         if value.dtype.bits < 8 and value.info.format == "ND" and not value.info.quant:
@@ -348,7 +328,10 @@ def _split_one(
         keys = [[index, *key[1:]] for index, key in enumerate(keys)]
     if not is_tensor:
         return [value[key[0] if len(key) == 1 else tuple(key)] for key in keys]
-    return [_given(value[*key, ...], target, is_implied) for key, target in zip(keys, targets, strict=True)]
+    return [
+        _native.deliver(value[*key, ...], target, is_implied)
+        for key, target in zip(keys, targets, strict=True)
+    ]
 
 
 def split(

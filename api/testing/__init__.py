@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
-from tensorway.core import plugins, registry
-from tensorway.core.backend import BaseBackend
-from tensorway.core.device import Device, DeviceLike
+from tensorway.core.backends import plugins, registry
+from tensorway.core.backends.base import BaseBackend
 from tensorway.core.errors import ArgumentError
+from tensorway.core.types.device import Device, DeviceLike
 from tensorway.testing._checks import CHECKS as _CHECKS
 from tensorway.testing._subject import Subject
 

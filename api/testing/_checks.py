@@ -9,13 +9,15 @@ from collections.abc import Callable
 import numpy as np
 
 from tensorway._convert import convert, explain
-from tensorway.core import dtypes, plugins, registry
-from tensorway.core.backend import Backend
-from tensorway.core.copies import trace_copies
+from tensorway.core import _native, frameworks
+from tensorway.core.backends import registry
+from tensorway.core.backends.base import Backend
+from tensorway.core.backends.plugin_backend import PluginBackend
+from tensorway.core.copy.tracing import trace_copies
 from tensorway.core.errors import ArgumentError, CopyRequiredError, DeviceError, UnsupportedError
-from tensorway.core.info import TensorInfo
-from tensorway.core.plugin_backend import PluginBackend
-from tensorway.core.tensor import Tensor
+from tensorway.core.tensors.tensor import Tensor
+from tensorway.core.types import dtypes
+from tensorway.core.types.info import TensorInfo
 from tensorway.testing._subject import Subject, case, expect, refusal, sample
 
 CHECKS: dict[str, Callable[[Subject], None]] = {}
@@ -53,10 +55,10 @@ def protocol(subject: Subject) -> None:
     backend, value = subject.backend, subject.value(_VALUES)
     expect(isinstance(backend, Backend), "it lacks a part of the protocol")
     expect(registry.backend(subject.name) is backend, "its name leads to another backend")
-    expect(registry.backend_of(value) is backend, "another backend claims its values")
+    expect(_native.backend_of(value) is backend, "another backend claims its values")
     if isinstance(backend, PluginBackend) and backend.packages:
         expect(
-            backend.packages & plugins.packages_of(value),
+            backend.packages & frameworks.packages_of(value),
             f"its values do not have it loaded, as none of {sorted(backend.packages)} defines their type",
         )
     for other in (None, [1.0], "text", b"bytes", 1.0):

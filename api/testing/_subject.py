@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from tensorway._convert import as_tensor, convert, explain
-from tensorway.core import dtypes
-from tensorway.core.backend import BaseBackend
-from tensorway.core.device import CPU, Device
-from tensorway.core.dtypes import DType
+from tensorway.core.backends.base import BaseBackend
 from tensorway.core.errors import TensorwayError
-from tensorway.core.tensor import Tensor, empty
+from tensorway.core.tensors.tensor import Tensor, empty
+from tensorway.core.types import dtypes
+from tensorway.core.types.device import CPU, Device
+from tensorway.core.types.dtypes import DType
 
 Array = np.ndarray[Any, Any]
 

@@ -1,45 +1,35 @@
-// The Python face of the native module. core/_native.pyi documents it.
+// The native module, and the functions through which Python makes and changes views.
+// core/_native.pyi documents it.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
-#include <nanobind/stl/vector.h>
 
-#include "blocks.h"
-#include "dlpack.h"
-#include "entries.h"
-#include "fast_path.h"
-#include "ndarray.h"
-#include "program.h"
-#include "replay.h"
-#include "windows.h"
+#include "convert/planner.h"
+#include "exchange/dlpack.h"
+#include "exchange/ndarray.h"
+#include "tensor/blocks.h"
+#include "tensor/slicing.h"
 
 using namespace nb::literals;
 using namespace tw;
 
 namespace {
 
-using Lengths = std::vector<int64_t>;
-using Strides = std::optional<Lengths>;
+using DevicePair = std::pair<int, int>;
 
-Layout make_layout(const Lengths& shape, nb::handle dtype, const Strides& stride, uint32_t encoding) {
-  if (stride && stride->size() != shape.size())
-    fail("ArgumentError",
-         "got " + std::to_string(stride->size()) + " strides for " + std::to_string(shape.size()) + " axes");
-  Layout layout;
-  layout.dtype = &dtype_of(dtype);
-  layout.traits = encoding;
-  layout.axes.reset(shape.size());
-  for (size_t i = 0; i < shape.size(); ++i) layout.axes[i] = {shape[i], stride ? (*stride)[i] : 0};
-  return layout;
-}
+DLDevice to_device(DevicePair pair) { return {static_cast<DLDeviceType>(pair.first), pair.second}; }
 
-Layout measured(const Lengths& shape, nb::handle dtype, const Strides& stride, uint32_t encoding) {
-  Layout layout = make_layout(shape, dtype, stride, encoding);
-  layout.measure(stride.has_value());
-  return layout;
-}
-
-nb::object stride_of(const Layout& layout) {
-  return layout.bit_dense() ? nb::none() : axes_tuple(layout, &Axis::stride);
+// Not yet measured. With None for `stride`, it will be dense.
+StridedShape read_shape(nb::handle lengths, nb::handle dtype, nb::handle stride, uint32_t encoding) {
+  StridedShape shape;
+  shape.dtype = &read_dtype(dtype);
+  shape.traits = encoding;
+  for (int64_t length : read_integers(lengths, "shape")) shape.axes.push_back({length, 0});
+  if (stride.is_none()) return shape;
+  const Integers strides = read_integers(stride, "stride");
+  if (strides.size() != shape.axes.size())
+    fail("ArgumentError", "got {} strides for {} axes", strides.size(), shape.axes.size());
+  for (size_t i = 0; i < strides.size(); ++i) shape.axes[i].stride = strides[i];
+  return shape;
 }
 
 int view_buffer(PyObject* self, Py_buffer* buffer, int flags) {
@@ -50,12 +40,10 @@ int view_buffer(PyObject* self, Py_buffer* buffer, int flags) {
   }
   const View& view = *nb::inst_ptr<View>(self);
   return export_buffer(view.device, buffer, [&] {
-    view.live();
     // ml_dtypes 0.7 would pass some of its types off as others.
-    if (!view.dtype->numpy_own())
-      fail("ExchangeError", std::string("the buffer protocol has no format for ") +
-                                nb::str(nb::handle(view.dtype->object)).c_str() +
-                                "; use .numpy() for the values or .buffer for the bytes");
+    if (!view.live().dtype->numpy_own())
+      fail("ExchangeError", "the buffer protocol has no format for {}; use .numpy() for the values or .buffer for the bytes",
+           view.dtype->object);
     return PyObject_GetBuffer(to_ndarray(view).ptr(), buffer, flags);
   });
 }
@@ -64,38 +52,39 @@ PyType_Slot view_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(view_buffe
 
 struct Traits {};
 
-nb::object or_none(const nb::object& object) { return object ? object : nb::none(); }
-nb::object or_null(nb::handle object) { return object.is_none() ? nb::object() : nb::borrow(object); }
-
 void bind_types(nb::module_& module) {
   // Plain integers: each operation on an enum.Flag costs as much as a whole hand-off.
   nb::object traits = nb::class_<Traits>(module, "Trait");
-  for (auto [name, trait] : {std::pair("READ_ONLY", kReadOnly),
-                             {"NEGATIVE_STRIDE", kNegativeStride},
-                             {"NOT_DENSE", kNotDense},
-                             {"FRACTIONAL_STRIDE", kFractionalStride},
-                             {"UNALIGNED", kUnaligned},
-                             {"PACKED", kPacked},
-                             {"BYTE_SWAPPED", kByteSwapped},
-                             {"NEGATED", kNegated},
-                             {"CONJUGATED", kConjugated},
-                             {"UNPACKED", kUnpacked},
-                             {"PAIRED", kPaired},
-                             {"PRODUCER_COPY", kProducerCopy}})
-    traits.attr(name) = static_cast<uint32_t>(trait);
+  // clang-format off
+  const std::pair<const char*, uint32_t> bits[] = {
+      {"READ_ONLY", kReadOnly}, {"NEGATIVE_STRIDE", kNegativeStride}, {"NOT_DENSE", kNotDense},
+      {"FRACTIONAL_STRIDE", kFractionalStride}, {"UNALIGNED", kUnaligned}, {"BIT_PACKED", kBitPacked},
+      {"BYTE_SWAPPED", kByteSwapped}, {"NEGATED", kNegated}, {"CONJUGATED", kConjugated},
+      {"UNPACKED", kUnpacked}, {"PAIRED", kPaired}, {"PRODUCER_COPY", kProducerCopy},
+      {"ENCODINGS", kEncodings}, {"CAST", kCast}, {"LAYOUT", kLayout}, {"RESHAPE", kReshape},
+      {"PYTHON_VALUES", kPythonValues}, {"COPY_TRUE", kCopyTrue}};
+  // clang-format on
+  for (auto [name, bit] : bits) traits.attr(name) = bit;
+  module.attr("MAX_BYTES") = kMaxBytes;
 
-  nb::class_<Layout>(module, "Layout")
+  nb::class_<StridedShape>(module, "StridedShape")
       .def(
           "__init__",
-          [](Layout* self, const Lengths& shape, nb::handle dtype, const Strides& stride, uint32_t encoding) {
-            new (self) Layout(measured(shape, dtype, stride, encoding));
+          [](StridedShape* self, nb::handle lengths, nb::handle dtype, nb::handle stride, uint32_t encoding) {
+            StridedShape shape = read_shape(lengths, dtype, stride, encoding);
+            shape.measure(!stride.is_none());
+            new (self) StridedShape(std::move(shape));
           },
-          "shape"_a, "dtype"_a, "stride"_a.none(), "encoding"_a = 0)
+          "shape"_a, "dtype"_a, "stride"_a = nb::none(), "encoding"_a = 0)
+      .def_prop_ro("shape", shape_of)
       .def_prop_ro("stride", stride_of)
-      .def_prop_ro("nbytes", &Layout::nbytes)
-      .def_ro("traits", &Layout::traits)
-      .def_ro("low", &Layout::low)
-      .def_ro("high", &Layout::high);
+      .def_prop_ro("dtype", [](const StridedShape& self) { return self.dtype->object; })
+      .def_prop_ro("nbytes", &StridedShape::nbytes)
+      .def_prop_ro("mem_size", &StridedShape::mem_size)
+      .def_prop_ro("may_overlap", &StridedShape::may_overlap)
+      .def_ro("traits", &StridedShape::traits)
+      .def_ro("low", &StridedShape::low)
+      .def_ro("high", &StridedShape::high);
 
   View::type =
       nb::class_<View>(module, "View", nb::type_slots(view_slots))
@@ -104,7 +93,7 @@ void bind_types(nb::module_& module) {
           .def_prop_ro(
               "stride", [](const View& self) { return stride_of(self.live()); },
               "Bytes between neighbours on each axis; None for packed sub-byte elements.")
-          .def_prop_ro("dtype", [](const View& self) { return nb::borrow(self.live().dtype->object); })
+          .def_prop_ro("dtype", [](const View& self) { return self.live().dtype->object; })
           .def_prop_ro("device", [](const View& self) { return device_object(self.live().device); })
           .def_prop_ro("rank", [](const View& self) { return self.live().axes.size(); })
           .def_prop_ro("size", [](const View& self) { return self.live().size; })
@@ -116,29 +105,29 @@ void bind_types(nb::module_& module) {
           .def_prop_ro(
               "buffer", [](const View& self) { return self.live().storage; }, "The Storage.")
           .def_prop_ro("closed", [](const View& self) { return !self.storage; })
-          .def_prop_ro("_meaning", [](const View& self) { return or_none(self.live().meaning); })
+          .def_prop_ro("_metadata", [](const View& self) { return or_none(self.live().metadata); })
           .def_prop_ro("_info", [](const View& self) { return or_none(self.live().info); })
           .release();
+
+  module.def("define_tensor", [module](nb::type_object type) { module.attr("Tensor") = View::tensor_type = type.release(); });
+  module.def("define_dtype", [](nb::handle dtype, uint8_t code, uint8_t bits, nb::handle numpy) {
+    index_numpy_dtype(define_dtype(dtype, code, bits, numpy));
+  });
+  module.attr("dtype_spellings") = dtype_spellings = PyDict_New();
 }
 
-View wrap(nb::handle keeper, uintptr_t address, const Lengths& shape, nb::handle dtype, const Strides& stride,
-          uint32_t encoding, std::pair<int, int> device, bool readonly, nb::handle also) {
-  View view{make_layout(shape, dtype, stride, encoding),
-            address,
-            {static_cast<DLDeviceType>(device.first), device.second},
-            readonly};
-  view.settle(stride.has_value());
+View wrap(nb::handle owner, uintptr_t address, nb::handle shape, nb::handle dtype, nb::handle stride,
+          uint32_t encoding, DevicePair device, bool readonly, nb::handle also) {
+  View view{read_shape(shape, dtype, stride, encoding), address, to_device(device), readonly};
+  view.settle(!stride.is_none());
   const auto drop = [](void* object) { Py_DECREF(static_cast<PyObject*>(object)); };
-  view.attach(keeper, Claim(keeper, drop, also.inc_ref().ptr()));
+  view.attach(owner, Claim(owner, drop, also.inc_ref().ptr()));
   return view;
 }
 
-// Another layout, `offset` bytes from the base's first element.
-View review(const View& base, const Lengths& shape, nb::handle dtype, const Strides& stride,
-            uint32_t encoding, int64_t offset) {
-  View view{make_layout(shape, dtype, stride, encoding), base.live().address + offset, base.device,
-            base.readonly};
-  view.settle(stride.has_value());
+View as_strided(View base, nb::handle shape, nb::handle dtype, nb::handle stride, uint32_t encoding, int64_t offset) {
+  View view{read_shape(shape, dtype, stride, encoding), base.live().address + offset, base.device, base.readonly};
+  view.settle(!stride.is_none());
   if (!view.reuse(base.storage)) fail("OutOfRangeError", "the view would reach outside its storage");
   return view;
 }
@@ -146,23 +135,100 @@ View review(const View& base, const Lengths& shape, nb::handle dtype, const Stri
 View whole(nb::handle object) {
   if (!object.type().is(Storage::type)) throw nb::type_error("expected a Storage");
   const Storage& storage = storage_of(object);
-  View view{Layout{find_dtype(kDLUInt, 8)}, storage.address, storage.device, storage.readonly,
-            nb::borrow(object)};
-  view.axes.reset(1);
-  view.axes[0].length = storage.size;
+  View view{{}, storage.address, storage.device, storage.readonly, nb::borrow(object)};
+  view.dtype = find_dtype(kDLUInt, 8);
+  view.axes.push_back({storage.size, 1});
   view.settle(false);
   return view;
 }
 
-nb::object borrow_storage(uintptr_t address, int64_t size, std::pair<int, int> device, bool readonly,
-                          nb::handle owner, nb::handle release) {
+nb::object borrow_storage(uintptr_t address, int64_t size, DevicePair device, bool readonly, nb::handle owner,
+                          nb::handle release) {
   const auto call_once = [](void* function) {
     if (!nb::steal(PyObject_CallNoArgs(static_cast<PyObject*>(function))))
       PyErr_WriteUnraisable(static_cast<PyObject*>(function));
     Py_DECREF(static_cast<PyObject*>(function));
   };
-  return make_storage(address, size, {static_cast<DLDeviceType>(device.first), device.second}, readonly,
+  return make_storage(address, size, to_device(device), readonly,
                       release.is_none() ? Claim(owner) : Claim(owner, call_once, release.inc_ref().ptr()));
+}
+
+void bind_new_views(nb::module_& module) {
+  module.def("allocate", [](const StridedShape& shape, bool zeroed) { return allocate_view(shape, zeroed); }, "shape"_a, "zeroed"_a = false);
+  module.def("allocate_storage", allocate_storage);
+  module.def("borrow_storage", borrow_storage, "address"_a, "size"_a, "device"_a, "readonly"_a,
+             "owner"_a.none(), "release"_a = nb::none());
+  module.def("whole", whole);
+  module.def("wrap", wrap, "owner"_a, "address"_a, "shape"_a, "dtype"_a, "stride"_a = nb::none(),
+             "encoding"_a = 0, "device"_a = DevicePair(kDLCPU, 0), "readonly"_a = false, "also"_a = nb::none());
+  module.def("as_strided", as_strided, "base"_a, "shape"_a, "dtype"_a, "stride"_a = nb::none(), "encoding"_a = 0, "offset"_a = 0);
+  module.def("as_cpu", [](View view) {
+    if (on_host(view.live().device)) view.device = kCpu;
+    return view;
+  });
+  module.def("with_owner", [](View view, nb::handle owner) {
+    const Storage& old = storage_of(view.live().storage);
+    view.storage = make_storage(old.address, old.size, old.device, old.readonly, Claim(owner));
+    return view;
+  });
+  module.def("to_tensor", [](const View& view) { return to_tensor(view.live()); });
+  module.def("from_ndarray", from_ndarray);
+  module.def("to_ndarray", [](const View& view) { return to_ndarray(view.live()); });
+  module.def(
+      "from_capsule", [](nb::handle capsule, nb::handle owner) { return from_capsule(capsule, or_null(owner)); },
+      "capsule"_a.none(), "owner"_a = nb::none());
+  module.def(
+      "to_capsule", [](const View& view, bool versioned, bool copied) { return to_capsule(view.live(), versioned, copied); },
+      "view"_a, "versioned"_a = false, "copied"_a = false);
+}
+
+void bind_view_functions(nb::module_& module) {
+  // Tensor's own shape is the logical one.
+  module.def("storage_shape", [](const View& view) { return shape_of(view.live()); });
+  module.def("logical_shape", [](const View& view) { return to_tuple(view.live().logical_shape()); });
+  module.def("traits", [](const View& view) { return view.live().traits; });
+  module.def("on_host", [](int kind) { return on_host(to_device({kind, 0})); });
+  module.def("is_on_host", [](const View& view) { return on_host(view.live().device); });
+  module.def("span", [](const View& view) { return std::pair(view.live().address + view.low, view.address + view.high); });
+  module.def("owner", [](const View& view) {
+    nb::handle owner = view.live().storage;
+    while (owner && owner.type().is(Storage::type)) owner = storage_of(owner).claim.owner;
+    return or_none(owner);
+  });
+  module.def("is_allocated", [](const View& view) { return releases_block(storage_of(view.live().storage).claim.release); });
+  module.def(
+      "set_metadata",
+      [](View& view, nb::handle metadata, nb::handle info) { view.metadata = or_null(metadata), view.info = or_null(info); },
+      "view"_a, "metadata"_a.none(), "info"_a = nb::none());
+  // The old memory is released last, as its deleter may look at the tensor.
+  module.def("become", [](View& view, View other) { std::swap(view, other); });
+  module.def("close", [](View& view) { nb::object released = std::move(view.storage); });
+}
+
+// These take a copy of the view: reading a shape may run Python code, which may change the tensor.
+void bind_rearranging(nb::module_& module) {
+  const auto any = nb::arg().none();
+  const auto view_or_none = [](const View& base, const std::optional<StridedShape>& shape, nb::handle type) {
+    return shape ? box<View>(type, base.with_shape(*shape)) : nb::none();
+  };
+  module.def(
+      "reshape_view",
+      [=](nb::pointer_and_handle<View> given, nb::handle wanted) {
+        View base = given.p->live();
+        const nb::handle type = given.h.type().is(View::type) ? View::type : View::tensor_type;
+        const Integers shape = resolve_shape(wanted, base.size);
+        return shape == base.lengths() ? box<View>(type, std::move(base)) : view_or_none(base, reshaped(base, shape), type);
+      },
+      nb::arg(), any);
+  module.def("permuted_if_dense", [=](View base, nb::handle order) {
+    return view_or_none(base, permuted_if_dense(base.live(), read_integers(order, "list of axes")), View::type);
+  });
+  module.def("resolve_shape", [](nb::handle wanted, int64_t size) { return to_tuple(resolve_shape(wanted, size)); }, any, nb::arg());
+  module.def(
+      "axis_order", [](nb::handle layout, size_t rank, nb::handle labels) { return to_tuple(axis_order(layout, rank, or_null(labels))); },
+      any, nb::arg(), any);
+  module.def(
+      "labels_conflict", [](nb::handle a, nb::handle b) { return labels_conflict(or_null(a), LayoutSides(b, false).after); }, any, any);
 }
 
 }  // namespace
@@ -170,74 +236,8 @@ nb::object borrow_storage(uintptr_t address, int64_t size, std::pair<int, int> d
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // views may rightly be alive at exit
   import_numpy();
-  bind_storage(module);
-  bind_types(module);
-  bind_windows(module);
-  bind_program(module);
-  bind_fast_path(module);
-  bind_replay(module);
-  bind_entries(module);
-
-  module.def("define_tensor", [](nb::type_object type) { View::tensor_type = type.release(); });
-  module.def("define_dtype", [](nb::handle dtype, uint8_t code, uint8_t bits, nb::handle numpy) {
-    index_numpy_dtype(define_dtype(dtype, code, bits, numpy));
-  });
-  // Tensor's own shape is the logical one.
-  module.def("storage_shape", [](const View& view) { return shape_of(view.live()); });
-  module.def("traits", [](const View& view) { return view.live().traits; });
-  module.def("on_host", [](int kind) { return on_host({static_cast<DLDeviceType>(kind), 0}); });
-  module.def("span", [](const View& view) {
-    return std::pair(view.live().address + view.low, view.address + view.high);
-  });
-  module.def(
-      "allocate",
-      [](const Lengths& shape, nb::handle dtype, const Strides& stride, uint32_t encoding, bool zeroed) {
-        return allocate_view(measured(shape, dtype, stride, encoding), zeroed);
-      },
-      "shape"_a, "dtype"_a, "stride"_a = nb::none(), "encoding"_a = 0, "zeroed"_a = false);
-  module.def("allocate_storage", allocate_storage);
-  module.def("borrow_storage", borrow_storage, "address"_a, "size"_a, "device"_a, "readonly"_a,
-             "owner"_a.none(), "release"_a = nb::none());
-  module.def("whole", whole);
-  module.def("wrap", wrap, "keeper"_a, "address"_a, "shape"_a, "dtype"_a, "stride"_a = nb::none(),
-             "encoding"_a = 0, "device"_a = std::pair(1, 0), "readonly"_a = false, "also"_a = nb::none());
-  module.def("review", review, "base"_a, "shape"_a, "dtype"_a, "stride"_a = nb::none(), "encoding"_a = 0,
-             "offset"_a = 0);
-  module.def(
-      "describe",
-      [](View& view, nb::handle meaning, nb::handle info) {
-        view.meaning = or_null(meaning), view.info = or_null(info);
-      },
-      "view"_a, "meaning"_a.none(), "info"_a = nb::none());
-  // The old memory is released last, as its deleter may look at the tensor.
-  module.def("become", [](View& view, View other) { std::swap(view, other); });
-  module.def("close", [](View& view) { nb::object released = std::move(view.storage); });
-  module.def("as_cpu", [](View view) {
-    if (on_host(view.live().device)) view.device = {kDLCPU, 0};
-    return view;
-  });
-  module.def("owner", [](const View& view) {
-    nb::handle owner = view.live().storage;
-    while (owner && owner.type().is(Storage::type)) owner = storage_of(owner).claim.owner;
-    return or_none(nb::borrow(owner));
-  });
-  module.def("reown", [](View view, nb::handle owner) {
-    const Storage& old = storage_of(view.live().storage);
-    view.storage = make_storage(old.address, old.size, old.device, old.readonly, Claim(owner));
-    return view;
-  });
-  module.def("is_allocated",
-             [](const View& view) { return releases_block(storage_of(view.live().storage).claim.release); });
-  module.def("from_ndarray", from_ndarray);
-  module.def("to_ndarray", [](const View& view) { return to_ndarray(view.live()); });
-  module.def(
-      "from_capsule",
-      [](nb::handle capsule, nb::handle keeper) { return from_capsule(capsule, or_null(keeper)); },
-      "capsule"_a.none(), "keeper"_a = nb::none());
-  module.def(
-      "to_capsule",
-      [](const View& view, bool versioned, bool copied) {
-        return to_capsule(view.live(), versioned, copied);
-      },
-      "view"_a, "versioned"_a = false, "copied"_a = false);
+  module.def("connect", [](nb::handle functions) { callbacks = functions.inc_ref(); });
+  for (auto bind : {bind_storage, bind_types, bind_new_views, bind_view_functions, bind_rearranging, bind_slicing,
+                    bind_target, bind_importer, bind_copy_loops, bind_verbs, bind_tensor_calls, bind_normalize, bind_model_calls})
+    bind(module);
 }

@@ -181,7 +181,7 @@ def test_a_container_that_holds_itself_is_refused():
         ({"layout": "HWC->CHH"}, ValueError, "cannot read the layout"),
         ({"layout": "HHC->HCH"}, ValueError, "cannot read the layout"),
         ({"layout": "NHWC->NCHW"}, ValueError, "names 4 axes, but the tensor has 3"),
-        ({"copy": "never"}, TypeError, "copy is True, False or None"),
+        ({"copy": "never"}, TypeError, "copy must be True, False or None"),
         ({"dtype": "float16", "copy": False}, BufferError, "float32 to float16.*48 bytes"),
         ({"dtype": "int4"}, TypeError, "torch has no int4 tensors. Cast to one of: bool, int8"),
     ],

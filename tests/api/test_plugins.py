@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorway as tw
-from tensorway.core import plugins
+from tensorway.core.backends import plugins
 from tensorway.testing import CHECKS, check_backend
 
 from support import run_python

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import tensorway as tw
-from tensorway.core import _native, dtypes, registry
-from tensorway.core.backend import BaseBackend
+from tensorway.core import _native, frameworks
+from tensorway.core.backends.base import BaseBackend
+from tensorway.core.types import dtypes
 
 from support import capsules
 from support.capsules import Producer
@@ -101,9 +102,10 @@ class BoardBackend(BaseBackend):
 
 
 @pytest.fixture
-def _board(monkeypatch):
-    monkeypatch.setattr(registry, "_BY_NAME", dict(registry._BY_NAME))
-    registry.register(BoardBackend())
+def _board():
+    frameworks.register(BoardBackend())
+    yield
+    del frameworks.BACKENDS["board"], _native.targets["board"]
 
 
 @pytest.mark.usefixtures("_board")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorway as tw
-from tensorway.core import programs
+from tensorway.core import _native
 
 from support.frameworks import COMPLEX, DTYPES, SUB_BYTE, assert_same, np_dtype, sample
 
@@ -89,8 +89,8 @@ def test_any_bits_cast_alike_on_every_instruction_set(source):
     )
     targets = [*COMPLEX, "bool"] if source in COMPLEX else DTYPES
     results = []
-    for name in programs.instruction_sets():
-        programs.use_instruction_set(name)
+    for name in _native.instruction_sets():
+        _native.use_instruction_set(name)
         results.append(
             {target: tw.cast(noise.view(np_dtype(source)), target).tobytes() for target in targets}
         )

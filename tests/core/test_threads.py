@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorway as tw
-from tensorway.core import threads
+from tensorway.core.copy import threads
 
 from support import run_python
 

@@ -7,7 +7,7 @@ import pytest
 from cuda.bindings import driver as cu
 
 import tensorway as tw
-from tensorway.core import drivers
+from tensorway.core.devices import drivers
 
 from support import gpu, simulator
 

@@ -8,7 +8,6 @@ import pytest
 import tensorway as tw
 from tensorway.adapters.cuda import compiler, kernel
 from tensorway.core import _native
-from tensorway.core.borrowing import Borrowed
 
 from support import gpu
 from support.frameworks import COMPLEX, DTYPES, SUB_BYTE, assert_same, np_dtype, sample
@@ -126,8 +125,10 @@ def test_many_axes_and_wide_indices_and_more_elements_than_threads(monkeypatch):
 )
 def test_lazy_signs_and_byte_order_are_resolved(name, trait, resolve):
     values = sample(name, (3, 4))
-    view = _native.review(there(values), values.shape, tw.dtype(name), None, getattr(_native.Trait, trait))
-    assert_same(tw.as_tensor(Borrowed(None, None, view)).to_host().numpy(), resolve(values))
+    view = _native.as_strided(
+        there(values), values.shape, tw.dtype(name), None, getattr(_native.Trait, trait)
+    )
+    assert_same(tw.as_tensor(view).to_host().numpy(), resolve(values))
 
 
 @pytest.mark.parametrize(

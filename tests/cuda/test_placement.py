@@ -12,7 +12,8 @@ import pytest
 from cuda.bindings import driver as cu
 
 import tensorway as tw
-from tensorway.core import transfers
+from tensorway.core._native import StridedShape
+from tensorway.core.devices import moves
 from tensorway.testing import CHECKS, check_backend
 
 from support import gpu
@@ -153,7 +154,7 @@ def test_a_framework_gets_dropped_memory_that_was_still_held(framework):
         del tensor
         timer = threading.Timer(0.2, stack.pop_all().close)
         timer.start()
-    _, view = transfers.fresh((size,), tw.uint8, 0, one.device, one, tw.backend(framework.name))
+    _, view = moves.allocate(StridedShape((size,), tw.uint8), one, one.device, tw.backend(framework.name))
     timer.join()
     assert view.size == size
     del view

@@ -10,7 +10,7 @@ import pytest
 from cuda.bindings import driver as cu
 
 import tensorway as tw
-from tensorway.core import streams
+from tensorway.core.devices import streams
 
 from support import capsules, gpu, run_python
 

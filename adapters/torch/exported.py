@@ -1,0 +1,68 @@
+"""Runs an ExportedProgram, which declares its inputs and outputs, and opens its .pt2 file."""
+
+from __future__ import annotations
+
+import zipfile
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from tensorway.adapters.torch.backend import BACKEND
+from tensorway.adapters.torch.modules import ModuleRunner, named_outputs
+from tensorway.adapters.torch.recording import record_graph
+from tensorway.core.errors import ModelError, gist
+from tensorway.core.models.files import require_file
+from tensorway.core.models.runtime import Activation, ValueInfo
+from tensorway.core.types.device import Device
+
+
+def load_program(path: str) -> torch.export.ExportedProgram:
+    require_file(path)
+    try:
+        # By file, as PyTorch 2.13 objects to a path whose extension is in capitals.
+        with open(path, "rb") as file:
+            zipfile.ZipFile(file).close()
+            file.seek(0)
+            return torch.export.load(file)
+    except Exception as error:
+        # PyTorch 2.13 logs the real cause, and raises "check the warnings above".
+        raise ModelError(
+            f"cannot load {path!r}: it is truncated, or no program that this PyTorch reads ({gist(error)})"
+        ) from error
+
+
+def _describe(name: str, example: object) -> ValueInfo:
+    if not isinstance(example, torch.Tensor):
+        return ValueInfo(name)
+    shape = tuple(length if isinstance(length, int) else str(length) for length in example.shape)
+    return ValueInfo(name, BACKEND.dtype_of(example.dtype), shape, str(example.dtype))
+
+
+class ProgramRunner(ModuleRunner):
+    def __init__(self, program: torch.export.ExportedProgram, device: Device) -> None:
+        self._graph = program.module()
+        super().__init__(self._graph, device)
+        self._program = program
+        nodes = self._graph.graph.nodes
+        taken = [node.meta.get("val") for node in nodes if node.op == "placeholder"]
+        arguments, keywords = pytree.tree_unflatten(taken, program.call_spec.in_spec)
+        # A program wants by keyword exactly what it was given by keyword.
+        self._by_position = len(arguments)
+        self.positional = (*self.positional[: len(arguments)], *keywords)
+        examples = dict(zip(self.positional, [*arguments, *keywords.values()], strict=True))
+        self.inputs = tuple(_describe(name, each) for name, each in examples.items())
+        given = [getattr(each, "meta", {}).get("val") for each in pytree.tree_leaves(list(nodes)[-1].args)]
+        results = named_outputs(pytree.tree_unflatten(given, program.call_spec.out_spec))
+        if all(isinstance(each, torch.Tensor) for each in results.values()):
+            self.outputs = tuple(_describe(name, each) for name, each in results.items())
+
+    def _arguments(self, feeds: dict[Any, Any]) -> tuple[list[Any], dict[str, Any]]:
+        first, rest = self.positional[: self._by_position], self.positional[self._by_position :]
+        return [feeds[name] for name in first], {name: feeds[name] for name in rest}
+
+    def _record(self, arguments: list[Any], keywords: dict[str, Any], activations: list[Activation]) -> Any:
+        return record_graph(self._graph, [*arguments, *keywords.values()], activations)
+
+    def _exportable(self) -> Any:
+        return self._program

@@ -1,0 +1,114 @@
+"""Matches a call's arguments to a model's inputs, checks them, and readies them for the runner."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensorway.core import _native
+from tensorway.core._native import Feeder
+from tensorway.core.errors import InputError, TensorwayError, located
+from tensorway.core.models.runtime import Runner, ValueInfo
+from tensorway.core.types.outputs import Outputs
+from tensorway.core.types.shapes import Shape
+
+Symbols = dict[str, tuple[int, str]]
+"""Each symbolic dimension's length, and the input that set it."""
+
+
+class Signature:
+    def __init__(self, runner: Runner, cast: bool, check_dims: bool) -> None:
+        self._runner = runner
+        self._cast = cast
+        self._check_dims = check_dims
+        self._infos = {each.name: each for each in runner.inputs + runner.keyword_inputs}
+        self._required = {each.name for each in runner.inputs if not each.optional}
+        self._feeder = Feeder(
+            runner.backend,
+            runner.takes_as_arrays,
+            cast,
+            runner.writes_inputs,
+            runner.takes_host_inputs,
+            runner.device,
+        )
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
+        """The arguments by input name."""
+        if not args:
+            return kwargs
+        first, names = args[0], self._runner.positional
+        values: dict[Any, Any]
+        if len(args) == 1 and hasattr(first, "keys") and self._names_inputs(first):
+            values = dict(first.items())
+        elif len(args) == 1 and names:
+            values = {names[0]: first}
+        else:
+            values = dict(zip(names, args))  # noqa: B905 - the keyword alone costs a tenth of our budget
+            if len(args) > len(names):
+                if not self._runner.takes_any_positional:
+                    raise InputError(f"got {len(args)} inputs by position, but {self._takes()}")
+                values.update(enumerate(args[len(names) :], len(names)))
+        for name, value in kwargs.items():
+            if name in values:
+                raise InputError(f"input {name!r} was given twice")
+            values[name] = value
+        return values
+
+    def _names_inputs(self, mapping: object) -> bool:
+        """Whether a lone argument holds inputs by name, or is itself the first input."""
+        if not isinstance(mapping, Mapping | Outputs):
+            return False
+        first = self._runner.inputs[0] if self._runner.inputs else None
+        if first is None or first.shape is not None:
+            return True
+        return any(name in mapping for name in self._infos)
+
+    def feeds(self, values: dict[Any, Any], symbols: Symbols) -> dict[Any, Any]:
+        """The runner's inputs. `symbols` gains the lengths of the model's symbolic dimensions."""
+        if values.keys() != self._required:
+            self.check_names(values)
+        return self._feeder.feed_all(values, self._infos, symbols, self._check_dims, self)
+
+    def prepare(self, name: Any, value: object, feeds: dict[Any, Any], symbols: Symbols) -> None:
+        """Adds an input that declares no dtype to the feeds, unless it is an optional one given as None."""
+        info = self._infos.get(name) or ValueInfo(str(name))
+        if value is None and info.type is not None:
+            if not info.optional:
+                raise InputError(f"input {name!r}: it is required, but None was given")
+            return
+        try:
+            feeds[name] = value = self._runner.prepare(info, value, self._cast)
+        except TensorwayError as error:
+            raise located(error, f"input {name!r}") from error.__cause__
+        shape = getattr(value, "shape", None) if info.shape else None
+        if isinstance(shape, tuple) and (problem := _native.misfit(info, shape, symbols, self._check_dims)):
+            raise InputError(f"input {name!r} {problem}")
+
+    def check_names(self, values: dict[Any, Any]) -> None:
+        runner = self._runner
+        for name in values:
+            open_ended = runner.takes_any_keyword if isinstance(name, str) else runner.takes_any_positional
+            if name not in self._infos and not open_ended:
+                raise InputError(f"there is no input {name!r}; {self._takes()}")
+        if not self._required <= values.keys():
+            missing = [repr(name) for name in self._infos if name in self._required and name not in values]
+            raise InputError(f"missing input {', '.join(missing)}; {self._takes()}")
+
+    def _takes(self) -> str:
+        return f"the model takes ({', '.join(map(str, self._runner.inputs))})"
+
+    def misfit(self, info: ValueInfo, shape: Shape, symbols: Symbols) -> str | None:
+        """What is wrong with this shape for an output, given the inputs' symbols."""
+        return _native.misfit(info, shape, dict(symbols), self._check_dims)
+
+
+def describe(feeds: dict[Any, Any]) -> str:
+    """The inputs of a failed run, for its error."""
+    parts = []
+    for name, value in feeds.items():
+        try:
+            view, _ = _native.describe(value)
+            parts.append(f"{name}: {view.dtype}{list(view.shape)}")
+        except TensorwayError:
+            parts.append(f"{name}: {type(value).__name__}")
+    return ", ".join(parts)

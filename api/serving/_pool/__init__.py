@@ -1,0 +1,1 @@
+"""SharedPool: tensors in memory that several processes map."""

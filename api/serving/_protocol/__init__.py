@@ -1,0 +1,1 @@
+"""The Open Inference Protocol: its requests and responses, as bytes and as tensors."""

@@ -1,0 +1,1 @@
+"""The protocols and Python values through which memory comes in and goes out."""

@@ -1,0 +1,31 @@
+"""What a backend gives for a value whose memory cannot be viewed as it lies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorway.core import _native
+from tensorway.core._native import StridedShape, Trait, View
+from tensorway.core.copy.reasons import Reason
+from tensorway.core.types.dtypes import DType
+from tensorway.core.types.shapes import Shape
+
+Fill = Callable[[np.ndarray[Any, Any]], object]
+
+
+class Copied(NamedTuple):
+    """A view of a copy of the value. The planner reports that copy like one of its own."""
+
+    reason: Reason
+    view: View
+    fill: Fill | None = None
+    """If given, the view holds nothing until this has written the elements. `explain` never calls it."""
+
+
+def gathered(reason: Reason, shape: Shape, dtype: DType, fill: Fill) -> Copied:
+    """For elements that no strides describe, such as chunks or single bits. `fill` gets a dense array."""
+    encoding = Trait.UNPACKED if dtype.bits < 8 else 0
+    return Copied(reason, _native.allocate(StridedShape(shape, dtype, None, encoding)), fill)

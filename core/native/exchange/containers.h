@@ -1,0 +1,21 @@
+// The walk over nested containers. core/exchange/containers.py opens and rebuilds all but exact dicts,
+// lists and tuples.
+#pragma once
+
+#include <functional>
+
+#include "exchange/importer.h"
+
+namespace tw {
+
+constexpr int kMaxDepth = 100;
+
+using LeafFunction = std::function<nb::object(nb::handle value, HeldImporter&& importer)>;
+
+bool is_container(nb::handle value, const Importer& importer);
+
+// The same structure with `function` applied to each tensor; once, if it appears twice.
+// With `reuses`, a container in which nothing changes is itself, so that changes to it reach its owner.
+nb::object map_tensors(const LeafFunction& function, nb::handle value, bool reuses);
+
+}  // namespace tw

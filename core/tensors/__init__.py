@@ -1,0 +1,1 @@
+"""Tensor, with its views, allocation, writes and stored forms."""

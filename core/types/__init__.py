@@ -1,0 +1,1 @@
+"""Plain descriptions that own no memory: dtypes, devices, shapes, quantization and formats."""
