@@ -1,5 +1,7 @@
 """Copies, casts and transpositions beside the fastest of NumPy, PyTorch, OpenCV and ml_dtypes.
 
+Each is timed into new memory, and into a buffer that the caller has.
+
 python benchmarks/kernel.py [--chart docs/kernel.svg] [--only WORD] [--instructions avx2]
 """
 
@@ -21,22 +23,33 @@ def use_threads(count):
         setter(count)
 
 
-def measure(case, rounds):
+def measure(case, spellings, rounds=15):
     """Our time, the fastest peer and its time, and the floor's time."""
-    check(case)
-    result = tw.as_tensor(eval(case.ours, case.names))
+    read, written = case.names["a"].nbytes, case.names["out"].nbytes
     # The floor moves as many bytes on one thread, between buffers that exist: a copy, or else a fill.
-    moved = (case.source_bytes + result.mem_size) // 2
+    moved = (read + written) // 2
     names = case.names | {"floor_from": np.ones(moved, np.uint8), "floor_to": np.ones(moved, np.uint8)}
     floor = "np.copyto(floor_to, floor_from)"
-    if result.mem_size >= 4 * case.source_bytes:
-        names["floor_to"], floor = np.ones(result.mem_size, np.uint8), "floor_to.fill(1)"
+    if written >= 4 * read:
+        names["floor_to"], floor = np.ones(written, np.uint8), "floor_to.fill(1)"
     # Peers that are far behind are dropped after a short trial.
-    trial = nanoseconds(list(case.peers.values()), names, rounds=3)
-    close = {name: code for name, code in case.peers.items() if trial[code] < 1.5 * min(trial.values())}
-    time = nanoseconds([case.ours, *close.values(), floor], names, rounds)
+    trial = nanoseconds(list(spellings.peers.values()), names, rounds=3)
+    close = {name: code for name, code in spellings.peers.items() if trial[code] < 1.5 * min(trial.values())}
+    time = nanoseconds([spellings.ours, *close.values(), floor], names, rounds)
     peer = min(close, key=lambda name: time[close[name]])
-    return time[case.ours], peer, time[close[peer]], time[floor]
+    return time[spellings.ours], peer, time[close[peer]], time[floor]
+
+
+def compare(case, spellings, cores):
+    """A row's cells from the floor on, and its ratios on one thread and on every core."""
+    cells, ratios = [], []
+    for threads in (1, cores):
+        use_threads(threads)
+        ours, peer, theirs, floor = measure(case, spellings)
+        ratios.append(ours / theirs)
+        cells = cells or [f"{floor / 1e6:.2f}"]
+        cells += [f"{ours / 1e6:.2f}", f"**{ours / theirs:.2f}×** {peer}"]
+    return cells, ratios
 
 
 def draw(rows, path, cores):
@@ -69,24 +82,19 @@ def main():
     print(f"OpenCV {cv2.__version__}; the kernel uses {arguments.instructions}")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
-    rows, bars = [], []
-    for name, target, make, large, small in CASES:
+    new_rows, into_rows, bars = [], [], []
+    for name, new_target, into_target, make in CASES:
         if arguments.only not in name:
             continue
-        row, ratios = [name, f"{target}×"], []
-        for threads in (1, cores):
-            use_threads(threads)
-            ours, peer, theirs, floor = measure(make(large), 15)
-            ratios.append(ours / theirs)
-            row += [f"{floor / 1e6:.2f}"] * (threads == 1) + [
-                f"{ours / 1e6:.2f}",
-                f"**{ours / theirs:.2f}×** {peer}",
-            ]
-        ours, peer, theirs, _ = measure(make(small), 40)
-        rows.append([*row, f"**{ours / theirs:.2f}×** {peer}"])
-        bars.append((name, target, *ratios))
+        case = make()
+        check(case)
+        cells, ratios = compare(case, case.new, cores)
+        new_rows.append([name, f"{new_target}×", *cells])
+        bars.append((name, new_target, *ratios))
+        into_rows.append([name, f"{into_target}×" if into_target else "", *compare(case, case.into, cores)[0]])
     by_threads = [column for n in (1, cores) for column in (f"{n} thr., ms", "over the fastest")]
-    table(["work", "target", "floor, ms", *by_threads, "64 elements (target 1.5×)"], rows)
+    for title, rows in (("into new memory", new_rows), ("into a buffer", into_rows)):
+        table([title, "target", "floor, ms", *by_threads], rows)
     if arguments.chart:
         draw(bars, arguments.chart, cores)
 
