@@ -91,7 +91,9 @@ def main():
         cells, ratios = compare(case, case.new, cores)
         new_rows.append([name, f"{new_target}×", *cells])
         bars.append((name, new_target, *ratios))
-        into_rows.append([name, f"{into_target}×" if into_target else "", *compare(case, case.into, cores)[0]])
+        into_rows.append(
+            [name, f"{into_target}×" if into_target else "", *compare(case, case.into, cores)[0]]
+        )
     by_threads = [column for n in (1, cores) for column in (f"{n} thr., ms", "over the fastest")]
     for title, rows in (("into new memory", new_rows), ("into a buffer", into_rows)):
         table([title, "target", "floor, ms", *by_threads], rows)

@@ -167,3 +167,136 @@ def test_results_that_are_streamed_past_the_caches_agree_with_numpy(skew):
         assert_same(out, expected)
         assert not memory[:skew].any()
         assert not memory[skew + out.nbytes :].any()
+
+
+STREAMED = 16 << 20  # bytes; a destination of this size is written past the caches
+
+
+def placed(values, skew):
+    """A copy whose memory ends where its allocation does, so that a sanitizer sees a read past the end."""
+    copy = np.ndarray(values.shape, values.dtype, np.empty(skew + values.nbytes, np.uint8), skew)
+    copy[...] = values
+    return copy
+
+
+def assert_written_at_each_misalignment(write, expected, gap=0):
+    """At each element's place in a cache line, and at an odd address. `gap` bytes follow each row."""
+    rows = expected.reshape(-1, expected.shape[-1]).view(np.uint8)
+    image = np.pad(rows, ((0, 0), (0, gap)), constant_values=0x3C).reshape(-1)
+    dense = np.ndarray((*expected.shape[:-1], rows.shape[1] + gap), np.uint8, image)
+    strides = (*dense.strides[:-1], expected.itemsize)
+    memory = np.empty(image.size + 3 * 64, np.uint8)
+    for skew in sorted({*range(0, 64, expected.itemsize), 1}):
+        start = 64 + (skew - memory.ctypes.data) % 64
+        memory.fill(0x3C)
+        write(np.ndarray(expected.shape, expected.dtype, memory, start, strides))
+        before, written, after = np.split(memory, [start, start + image.size])
+        assert np.array_equal(written, image), skew
+        assert (np.r_[before, after] == 0x3C).all(), skew
+
+
+def random_bits(shape, name):
+    size = np.prod(shape) * np.dtype(name).itemsize
+    return np.frombuffer(np.random.default_rng(0).bytes(size), name).reshape(shape)
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize(
+    ("name", "rows", "columns", "gap"),
+    [
+        (
+            "uint32",
+            4211,
+            64,
+            0,
+        ),  # NCHW to NHWC: a cache line holds the end of one row and the next one's start
+        ("uint32", 64, 4208, 0),  # NHWC to NCHW
+        ("uint32", 1029, 528, 0),  # tiles are cut both ways
+        ("uint32", 1025, 16, 0),  # a row is as long as a cache line
+        ("uint32", 16, 48, 0),  # a single block of rows
+        ("uint32", 17, 48, 0),
+        ("uint32", 300, 37, 44),  # rows end within a cache line
+        ("uint32", 300, 16, 64),
+        ("uint64", 531, 264, 0),
+        ("uint16", 2101, 288, 0),
+        ("uint8", 4211, 64, 0),
+    ],
+)
+def test_a_streamed_transposition_is_right_at_each_misalignment(name, rows, columns, gap):
+    size = np.dtype(name).itemsize
+    planes = STREAMED // (rows * columns * size) + 1
+    source = placed(random_bits((planes, columns, rows), name), 3 * size).transpose(0, 2, 1)
+    assert_written_at_each_misalignment(tw.as_tensor(source).copy_to, source.copy(), gap)
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("skew", [*range(0, 64, 4), 1])
+def test_a_streamed_transposition_is_right_at_each_misalignment_of_its_source(skew):
+    source = placed(np.arange(4 * 528 * 2049, dtype=np.uint32).reshape(4, 528, 2049), skew).transpose(0, 2, 1)
+    assert np.array_equal(tw.convert(source, "numpy", copy=True), source)
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("pixel", [3, 4])
+@pytest.mark.parametrize(
+    "size", [(1, 127), (1, 128), (3, 211), (1, 21_824 + 15), (1, 21_824 + 16), (1201, 1203)]
+)
+def test_normalize_is_right_at_each_misalignment(size, pixel, reverse):
+    image = placed(random_bits((*size, pixel), "uint8"), 5)[..., pixel - 3 :]
+    mean, std = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+    expected = ((image[..., ::-1] if reverse else image) * np.float32(1 / 255) - mean) / std
+    assert_written_at_each_misalignment(
+        lambda out: tw.normalize(image, mean, std, scale=1 / 255, reverse_channels=reverse, out=out),
+        expected.transpose(2, 0, 1).copy(),
+    )
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    ("name", "axis"), [("int8", None), ("uint8", 0), ("int16", 1), ("uint16", None), ("int32", None)]
+)
+def test_quantizing_is_right_at_each_misalignment(name, axis, streamed):
+    shape = (STREAMED // 4099 // np.dtype(name).itemsize + 1 if streamed else 2, 4099)
+    row = np.r_[
+        np.nan, np.inf, -np.inf, 1e30, -1e30, np.arange(-2047, 2047) ** 3 / 4096, np.arange(-9, 9) / 4
+    ]
+    values = np.resize(row.astype(np.float32), shape)
+    channels = np.arange(1 if axis is None else shape[axis])
+    scales, zeros = np.float32(0.5 + channels % 3), (3 + channels % 5) * (name != "int32")
+    quant = tw.Quant(0.5, int(zeros[0])) if axis is None else tw.Quant(scales, zeros, axis=axis)
+    along = (-1, 1) if axis == 0 else (1, -1)
+    codes = np.rint(np.nan_to_num(values, posinf=1e30, neginf=-1e30) / scales.reshape(along))
+    codes = (codes + np.float32(zeros.reshape(along))).astype(np.float64)
+    expected = codes.clip(np.iinfo(name).min, np.iinfo(name).max).astype(name)
+
+    def write(out):
+        out = tw.as_tensor(out)
+        tw.as_tensor(values).cast_to(out.view(out.info.replace(quant=quant)))
+
+    assert_written_at_each_misalignment(write, expected)
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("streamed", [False, True])
+def test_dequantizing_is_right_at_each_misalignment(streamed):
+    codes = tw.as_tensor(placed(random_bits(STREAMED // 4 * streamed + 1003, "int8"), 1))
+    expected = (codes.numpy() - np.float32(3)) * np.float32(0.03)
+    assert_written_at_each_misalignment(
+        codes.view(codes.info.replace(quant=tw.Quant(0.03, 3))).cast_to, expected
+    )
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    ("source", "target"), [("float32", "float16"), ("float32", "bfloat16"), ("float64", "float16")]
+)
+def test_a_cast_is_right_at_each_misalignment(source, target, streamed):
+    row, count = (
+        np.random.default_rng(0).standard_normal(1003).astype(source),
+        STREAMED // 2 * streamed + 1003,
+    )
+    values = tw.as_tensor(placed(np.resize(row, count), 0))
+    assert_written_at_each_misalignment(values.cast_to, np.resize(row.astype(np_dtype(target)), count))

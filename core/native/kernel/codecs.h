@@ -146,10 +146,15 @@ struct E8M0 {
 template <typename T>
 struct SmallInteger {
   using Raw = T;
+  static constexpr float kLow = std::numeric_limits<T>::min(), kHigh = std::numeric_limits<T>::max();
   TW_INLINE static Floats decode(Ints raw) { return to_floats(raw); }
-  TW_INLINE static Ints encode(Floats value) {
-    return truncated(clamped(value, std::numeric_limits<T>::min(), std::numeric_limits<T>::max()));
-  }
+  TW_INLINE static Ints encode(Floats value) { return truncated(clamped(value, splat(kLow), splat(kHigh))); }
+};
+
+// The same, from a whole number that is known to be in range.
+template <typename T>
+struct Quantized : SmallInteger<T> {
+  TW_INLINE static Ints encode(Floats value) { return truncated(value); }
 };
 
 template <int kApart>

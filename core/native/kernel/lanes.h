@@ -46,14 +46,14 @@ TW_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values,
 TW_INLINE Ints truncated(Floats values) { return __builtin_convertvector(values, Ints); }
 TW_INLINE Floats splat(float value) { return value - Floats{}; }
 
-// NaN gives 0.
-TW_INLINE Floats clamped(Floats values, float low, float high) {
-  values = Floats(Ints(values) & (values == values));
+// NaN counts as 0.
+TW_INLINE Floats clamped(Floats values, Floats low, Floats high) {
+  values = values == values ? values : Floats{};
 #ifdef TW_X86
-  return TW_X86(min_ps)(TW_X86(max_ps)(values, splat(low)), splat(high));
+  return TW_X86(min_ps)(TW_X86(max_ps)(values, low), high);
 #else
-  values = values > low ? values : splat(low);
-  return values < high ? values : splat(high);
+  values = values > low ? values : low;
+  return values < high ? values : high;
 #endif
 }
 
@@ -64,26 +64,40 @@ struct Spaced {
 };
 
 #if TW_VECTOR_BYTES > 16
-// Reads nothing past the last byte that it picks.
+// kLanes pixels that lie kApart bytes apart. Nothing is read past the first kChannels bytes of the last.
+template <int kApart, int kChannels>
+class Pixels {
+  // The first half of the pixels come from a load at the start, and the others from one that ends at the end.
+  static constexpr int k = kApart, kSecondLoad = (kLanes - 1) * k + kChannels - TW_VECTOR_BYTES / 2;
+  static constexpr int kLate = kLanes / 2 * k - kSecondLoad;  // where the second half starts in its load
+  Register bytes_;                                            // four pixels in each 16 bytes
+  Ints starts_;                                               // of each pixel, in its 16 bytes
+
+ public:
+  TW_INLINE explicit Pixels(const uint8_t* in) {
+#if TW_VECTOR_BYTES == 64
+    constexpr int b = 8 + kLate / 4;
+    constexpr Ints kQuarters = {0, 1,     2,     3,     k,     k + 1,     k + 2,     k + 3,
+                                b, b + 1, b + 2, b + 3, b + k, b + k + 1, b + k + 2, (b + k + 3) % 16};
+    bytes_ =
+        _mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(in)), load<__m256i>(in + kSecondLoad), 1);
+    if (k != 4) bytes_ = _mm512_permutexvar_epi32(Register(kQuarters), bytes_);
+    starts_ = Ints{0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3} * k +
+              Ints{0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1} * (kLate % 4);
+#else
+    bytes_ = _mm256_set_m128i(load<__m128i>(in + kSecondLoad), load<__m128i>(in));
+    starts_ = Ints{0, 1, 2, 3, 0, 1, 2, 3} * k + Ints{0, 0, 0, 0, 1, 1, 1, 1} * kLate;
+#endif
+  }
+
+  TW_INLINE Ints channel(int index) const {
+    return Ints(TW_X86(shuffle_epi8)(bytes_, Register(Bits(starts_ + index) | 0x80808000)));
+  }
+};
+
 template <int kApart>
 TW_INLINE Ints load_spaced(const uint8_t* in, Spaced<kApart>) {
-  // The first half of the lanes come from a load at the start, and the others from one that ends at the end.
-  constexpr int k = kApart, kHalf = TW_VECTOR_BYTES / 2, kSecond = (kLanes - 1) * k + 1 - kHalf;
-  constexpr int kLate = kLanes / 2 * k - kSecond;
-#if TW_VECTOR_BYTES == 64
-  constexpr int a = kLate % 4, b = 8 + kLate / 4;
-  constexpr Ints kQuarters = {0, 1,     2,     3,     k,     k + 1,     k + 2,     k + 3,
-                              b, b + 1, b + 2, b + 3, b + k, b + k + 1, b + k + 2, (b + k + 3) % 16};
-  const Register halves =
-      _mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(in)), load<__m256i>(in + kSecond), 1);
-  const Register bytes = _mm512_permutexvar_epi32(Register(kQuarters), halves);
-  const Ints picks = Ints{0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3} * k +
-                     Ints{0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1} * a;
-#else
-  const Register bytes = _mm256_set_m128i(load<__m128i>(in + kSecond), load<__m128i>(in));
-  const Ints picks = Ints{0, 1, 2, 3, 0, 1, 2, 3} * k + Ints{0, 0, 0, 0, 1, 1, 1, 1} * kLate;
-#endif
-  return Ints(TW_X86(shuffle_epi8)(bytes, Register(Bits(picks) | 0x80808000)));
+  return Pixels<kApart, 1>(in).channel(0);
 }
 #endif
 
@@ -153,9 +167,10 @@ TW_INLINE void prefetch(const uint8_t* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset));
 }
 
-// Writes 64 aligned bytes past the caches, where the CPU can: the old contents are then never fetched.
-TW_INLINE void stream_line(const uint8_t* from, uint8_t* to) {
-  for (int i = 0; i < 64 / TW_VECTOR_BYTES; ++i) {
+// Writes whole, aligned vectors past the caches, where the CPU can: the old contents are then never fetched.
+template <int kBytes>
+TW_INLINE void stream_vectors(const uint8_t* from, uint8_t* to) {
+  for (int i = 0; i < kBytes / TW_VECTOR_BYTES; ++i) {
 #ifdef TW_X86
     TW_X86(stream_ps)(reinterpret_cast<float*>(to) + i * kLanes, load<Floats>(from, i));
 #else

@@ -17,6 +17,8 @@ enum Kind : uint8_t {
 constexpr int kWidth[kKinds] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 4, 8,  2, 2, 1, 1, 1, 1, 1, 1,  1, 1, 1, 1, 8, 16};
 // clang-format on
 
+constexpr int64_t kStreamedGroup = 64;
+
 // The constants of an arithmetic step: one pair for the whole run, or one for each element.
 struct Terms {
   const void* shift;  // a mean or a zero point
@@ -27,6 +29,9 @@ struct Terms {
 
 // Converts a run of adjacent elements, at any alignment. `in` and `out` do not overlap.
 using Step = void (*)(const uint8_t* in, uint8_t* out, int64_t count, const Terms& terms);
+
+// Converts 16 pixels or more into three rows that are `pitch` bytes apart, each with its own terms.
+using PixelStep = void (*)(const uint8_t* in, uint8_t* out, int64_t count, int64_t pitch, const Terms* terms);
 
 // Planes of rows of columns. Steps count bytes, or elements on a side that is packed.
 enum { kPlanes, kRows, kColumns };
@@ -63,6 +68,7 @@ struct Loops {
   Step affine[kOperations][kKinds][2];
   // Normalizes bytes that lie 3 or 4 apart, as one channel of pixels does.
   Step normalize_channel[5];
+  PixelStep normalize_pixels[5];  // the same for three adjacent channels at once
   PackedMove unpack[kKinds], pack[kKinds];
   void (*stream)(const uint8_t* from, uint8_t* to, int64_t bytes);  // memcpy, past the caches
   // The best move for boxes with these steps. A later box may be shorter on an axis longer than 16.

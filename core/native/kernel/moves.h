@@ -38,7 +38,7 @@ void each(const uint8_t* from, uint8_t* to, const Box& box) {
 void stream(const uint8_t* from, uint8_t* to, int64_t bytes) {
   int64_t at = std::min<int64_t>(-uintptr_t(to) % 64, bytes);
   if (at) __builtin_memcpy(to, from, at);
-  for (; at + 64 <= bytes; at += 64) stream_line(from + at, to + at);
+  for (; at + 64 <= bytes; at += 64) stream_vectors<64>(from + at, to + at);
   if (at < bytes) __builtin_memcpy(to + at, from + at, bytes - at);
 }
 
@@ -103,7 +103,7 @@ TW_INLINE void merge(const uint8_t* from, uint8_t* to, Box box) {
 
 // The columns from `first` to `last`, in strips that fill one cache line of each destination row.
 // A last block steps back over the one before it rather than end in a scalar tail.
-template <typename T, int kSide, bool kStreams>
+template <typename T, int kSide>
 void transpose_strips(const uint8_t* from, uint8_t* to, Box box, int64_t first, int64_t last) {
   constexpr int64_t kSize = sizeof(T), kStrip = 64 / kSize, kAhead = 256 / kSize;
   const int64_t rows = box.length[kRows], step = box.from[kColumns];
@@ -114,21 +114,94 @@ void transpose_strips(const uint8_t* from, uint8_t* to, Box box, int64_t first, 
       // The CPU follows too few streams to fetch all of these by itself.
       const int64_t ahead =
           row + kAhead < rows ? kAhead * kSize : kStrip * step + (std::min(kAhead, rows) - rows) * kSize;
-      alignas(64) uint8_t lines[kSide][64];
       for (int64_t column = strip; column < strip + kStrip && column < last; column += kSide) {
         const int64_t c = std::min(column, last_column);
         const uint8_t* in = from + r * kSize + c * step;
-        if (row % kStrip == 0 && (kStreams || row + kAhead < rows || strip + 2 * kStrip <= last))
+        if (row % kStrip == 0 && (row + kAhead < rows || strip + 2 * kStrip <= last))
           for (int i = 0; i < kSide; ++i)
             __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(in) + i * step + ahead), 0, 2);
-        if constexpr (kStreams)
-          transpose_block<T, kSide>(in, step, lines[0] + (column - strip) * kSize, 64);
-        else
-          transpose_block<T, kSide>(in, step, to + r * box.to[kRows] + c * kSize, box.to[kRows]);
+        transpose_block<T, kSide>(in, step, to + r * box.to[kRows] + c * kSize, box.to[kRows]);
       }
-      for (int i = 0; kStreams && i < kSide; ++i)
-        stream_line(lines[i], to + (r + i) * box.to[kRows] + strip * kSize);
     }
+}
+
+// The source columns that fill one or two cache lines of each destination row.
+struct Strip {
+  int64_t start;           // in the plane; a strip that is only prefetched may lie outside it
+  const int64_t* offsets;  // of each column from the start, for two lines
+};
+
+// Transposes a strip and streams it. The prefetches run ahead along the columns, and on into `next`.
+template <typename T, int kSide, int kLines>
+void stream_strip(const uint8_t* from, Strip strip, Strip next, uint8_t* to, const Box& box, int64_t rows) {
+  constexpr int64_t kSize = sizeof(T), kLine = 64 / kSize;
+  const int64_t step = box.from[kColumns], pitch = box.to[kRows];
+  // Short columns that follow each other, such as pixels, are one run, which is best prefetched in order.
+  const bool in_order = step == box.length[kRows] * kSize && step <= 2048;
+  const int64_t beyond = strip.start + kLines * kLine * step + 4096;
+  const int64_t span = (rows + kLine - 1) / kLine * 64, lead = std::min<int64_t>(384, span);
+  alignas(64) uint8_t lines[kSide][kLines][64];
+  for (int64_t row = 0; row < rows; row += kSide) {
+    const int64_t r = std::min(row, rows - kSide), ahead = row / kLine * 64 + lead;
+    const int64_t fetch = ahead < span ? strip.start + ahead : next.start + ahead - span;
+    const int64_t* fetched = (ahead < span ? strip.offsets : next.offsets) + row % kLine;
+#pragma GCC unroll 1
+    for (int line = 0; line < kLines; ++line) {
+      if (in_order) {
+#pragma GCC unroll 16
+        for (int i = 0; i < kSide; ++i) prefetch(from, beyond + (row * kLines + line * kSide + i) * 64);
+      } else {
+#pragma GCC unroll 16
+        for (int i = 0; i < kSide; ++i) prefetch(from, fetch + fetched[line * kLine + i]);
+      }
+      for (int64_t c = 0; c < kLine; c += kSide)
+        transpose_block<T, kSide>(from + strip.start + r * kSize, strip.offsets + line * kLine + c,
+                                  lines[0][line] + c * kSize, 64 * kLines);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kSide; ++i)
+      for (int line = 0; line < kLines; ++line)
+        stream_vectors<64>(lines[i][line], to + (r + i) * pitch + line * 64);
+  }
+}
+
+// A plane whose destination rows all start at the same place in a cache line. Whole lines are streamed.
+template <typename T, int kSide>
+void transpose_streamed(const uint8_t* from, uint8_t* to, Box box) {
+  constexpr int64_t kSize = sizeof(T), kLine = 64 / kSize;
+  const int64_t rows = box.length[kRows], columns = box.length[kColumns];
+  const int64_t step = box.from[kColumns], pitch = box.to[kRows];
+  const int64_t first = std::min<int64_t>(-uintptr_t(to) % 64 / kSize, columns);
+  const int64_t last = first + (columns - first) / kLine * kLine;
+  // If the rows are adjacent, the end of each and the start of the next make one more whole line.
+  const bool adjacent = pitch == columns * kSize, wraps = adjacent && first && rows > kSide;
+  int64_t straight[2 * kLine], wrapped[2 * kLine];
+  for (int64_t i = 0; i < 2 * kLine; ++i) {
+    const int64_t c = last + i % kLine;
+    straight[i] = i * step;
+    wrapped[i] = c < columns ? c * step : (c - columns) * step + kSize;
+  }
+  const auto strip_at = [&](int64_t c) { return c < last ? Strip{c * step, straight} : Strip{0, wrapped}; };
+  // The next tile most likely goes on where this one ends in the destination.
+  Strip following = strip_at(first);
+  following.start += adjacent ? rows * kSize : columns * step;
+  // Memory takes distant lines faster in pairs. For narrow elements a pair has too many source columns.
+  constexpr int kPair = kSize >= 4 ? 2 : 1;
+  for (int64_t c = first, end; c < last; c = end) {
+    const bool pair = pitch >= 1024 && c + kPair * kLine <= last;
+    end = c + (pair ? kPair : 1) * kLine;
+    const auto move = pair ? stream_strip<T, kSide, kPair> : stream_strip<T, kSide, 1>;
+    move(from, strip_at(c), end < last || wraps ? strip_at(end) : following, to + c * kSize, box, rows);
+  }
+  if (wraps) {
+    stream_strip<T, kSide, 1>(from, strip_at(last), following, to + last * kSize, box, rows - 1);
+    for (int64_t c = 0; c < first; ++c) store(to, c, load<T>(from + c * step));
+    for (int64_t c = last; c < columns; ++c)
+      store(to + (rows - 1) * pitch, c, load<T>(from + c * step, rows - 1));
+  } else {
+    transpose_strips<T, kSide>(from, to, box, 0, first);
+    transpose_strips<T, kSide>(from, to, box, last, columns);
+  }
 }
 
 // Elements too wide to shuffle, in the same strips.
@@ -153,7 +226,7 @@ void transpose_short(const uint8_t* from, uint8_t* to, Box box) {
 
 template <typename T, int kSide, bool kMayStream = true>
 void transpose(const uint8_t* from, uint8_t* to, const Box& box) {
-  const int64_t columns = box.length[kColumns], size = sizeof(T), strip = 64 / size;
+  const int64_t columns = box.length[kColumns], size = sizeof(T);
   const int64_t rows = box.length[kRows];
   if (rows < kSide && 2 * rows > kSide && box.from[kColumns] >= rows * size && columns > kSide) {
     // Pixels of a few channels: a block reads on into the next pixel, so the last ones are left over.
@@ -178,16 +251,12 @@ void transpose(const uint8_t* from, uint8_t* to, const Box& box) {
       transpose_short<T, kSide>(in, out, box);
       continue;
     }
-    int64_t first = 0, last = 0;  // the columns that are whole lines in every row
-    if constexpr (kMayStream) {
+    if constexpr (kMayStream)
       if (box.streams && box.to[kRows] % 64 == 0 && uintptr_t(out) % size == 0) {
-        first = std::min<int64_t>(-uintptr_t(out) % 64 / size, columns);
-        last = first + (columns - first) / strip * strip;
-        transpose_strips<T, kSide, true>(in, out, box, first, last);
+        transpose_streamed<T, kSide>(in, out, box);
+        continue;
       }
-    }
-    if (first) transpose_strips<T, kSide, false>(in, out, box, 0, first);
-    if (last < columns) transpose_strips<T, kSide, false>(in, out, box, last, columns);
+    transpose_strips<T, kSide>(in, out, box, 0, columns);
   }
 }
 

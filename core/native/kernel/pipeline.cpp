@@ -91,9 +91,8 @@ Pipeline::Pipeline(const Loops& loops, Elements source, Elements destination, co
     affines.push_back(given[i]);
     builder.compute(given[i], i, destination.kind);
   }
-  const size_t computed = stages.size();
   builder.cast(destination.kind);
-  streams_itself = !affines.empty() && stages.size() == computed && destination.kind == kFloat32;
+  streams_itself = count == 1 && stages.size() == 1 && given->operation != kNormalizeDouble;
 }
 
 }  // namespace tw::kernel

@@ -175,20 +175,24 @@ Plan::Plan(const Pipeline& pipeline, const Nest& given) {
   }
   gathers = pipeline.source.packed || columns.step[kSource] != in;
   scatters = pipeline.destination.packed || columns.step[kDestination] != out;
+  if (const int64_t apart = columns.step[kSource]; !flat && !varies[0] && apart > 0 && apart < 5)
+    from_channel = pipeline.from_channel[apart];
+  if (from_channel) gathers = false;
+  if (from_channel && pipeline.stages.size() == 1 && !streams && !scatters && rows.length == 3 &&
+      rows.step[kSource] == 1)
+    from_pixels = pipeline.loops->normalize_pixels[columns.step[kSource]];
   const bool buffered = converts && (flat || gathers || scatters);
-  const int64_t room = (buffered              ? kBufferBytes
-                        : is_transposed(axes) ? kTransposedTileBytes
-                                              : kTileBytes) >>
-                       __builtin_ctzll(std::max(in, out));
+  aligns = streams && !converts && !scatters && is_transposed(axes) && rows.step[kSource] == in &&
+           rows.step[kDestination] % 64 == 0;
+  const int64_t tile_bytes = buffered              ? kBufferBytes
+                             : is_transposed(axes) ? kTransposedTileBytes
+                                                   : kTileBytes;
+  const int64_t room = tile_bytes >> __builtin_ctzll(std::max(in, out));
   cut(axes, spelled ? kMaxTerms : room, buffered, tile);
   if (flat) {
     gathers = pipeline.source.packed || !is_run(*this, kSource, in);
     scatters = pipeline.destination.packed || !is_run(*this, kDestination, out);
   }
-
-  if (const int64_t apart = columns.step[kSource]; !flat && !varies[0] && apart > 0 && apart < 5)
-    from_channel = pipeline.from_channel[apart];
-  if (from_channel) gathers = false;
 
   // The move of a tile between two sides, either of which may be a dense buffer.
   const auto choose = [&](int64_t width, bool from_buffer, bool to_buffer) {

@@ -43,9 +43,11 @@ struct Plan {
   // With no stages, `direct` does it all. Otherwise a side that is not in runs goes through a buffer.
   Move direct = nullptr, gather = nullptr, scatter = nullptr;
   bool gathers = false, scatters = false;
-  Step from_channel = nullptr;    // stands for the first stage and the gathering
-  bool streams;                   // whether the destination is written past the caches
-  bool flat = false;              // a tile is one run; otherwise each of its rows is
+  Step from_channel = nullptr;      // stands for the first stage and the gathering
+  PixelStep from_pixels = nullptr;  // converts all three rows of a tile at once
+  bool streams;                     // whether the destination is written past the caches
+  bool aligns = false;  // whether tiles are cut at cache lines: the source's for rows, else the destination's
+  bool flat = false;    // a tile is one run; otherwise each of its rows is
   bool varies[kMaxAffines] = {};  // whether the terms change within a run
   // Where each column lies in the source, if the columns stand for several short loops.
   SmallVector<int64_t, kMaxOffsets> offsets;

@@ -61,11 +61,24 @@ class Walker {
     int64_t index[64], at[kOperands], length[3];  // each loop is 2 or longer, so 64 are more than can be
     std::copy_n(plan_.start, kOperands, at);
     std::copy_n(plan_.tile, 3, length);
+    // All cuts of an axis move back by its skew, which shortens the first tile and lengthens the last.
+    int64_t skew[3] = {};
+    if (plan_.aligns) {
+      skew[kRows] = uintptr_t(source_ + at[kSource]) % 64 / plan_.axes[kRows].step[kSource];
+      skew[kColumns] =
+          uintptr_t(destination_ + at[kDestination]) % 64 / plan_.axes[kColumns].step[kDestination];
+    }
     const auto advance = [&](size_t i, int64_t by) {
-      index[i] += by;
-      for (int o = 0; o < kOperands; ++o) at[o] += by * outer[i].step[o];
-      if (const int axis = outer[i].cuts; axis >= 0)
-        length[axis] = std::min(plan_.tile[axis], plan_.axes[axis].length - index[i] * plan_.tile[axis]);
+      const int64_t* step = outer[i].step;
+      const int64_t before = index[i], after = index[i] += by;
+      if (const int axis = outer[i].cuts; axis >= 0) {
+        const auto cut = [&](int64_t n) {
+          return n == outer[i].length ? plan_.axes[axis].length : n ? n * plan_.tile[axis] - skew[axis] : 0;
+        };
+        length[axis] = cut(after + 1) - cut(after);
+        by = cut(after) - cut(before), step = plan_.axes[axis].step;
+      }
+      for (int o = 0; o < kOperands; ++o) at[o] += by * step[o];
     };
     for (size_t i = outer.size(); i-- > 0; first /= outer[i].length) {
       index[i] = 0;
@@ -133,13 +146,22 @@ class Walker {
                out + p * box.to[kPlanes] + r * box.to[kRows], columns, terms[0]);
       return;
     }
+    const auto row_terms = [&](size_t m, int64_t p, int64_t r) {
+      const int o = kFirstAffine + m;
+      return find_terms(m, at[o] + p * plan_.axes[kPlanes].step[o] + r * plan_.axes[kRows].step[o],
+                        box.length);
+    };
+    if (plan_.from_pixels && rows == 3 && columns >= 16) {
+      for (int64_t p = 0; p < planes; ++p) {
+        const Terms channels[] = {row_terms(0, p, 0), row_terms(0, p, 1), row_terms(0, p, 2)};
+        plan_.from_pixels(in + p * box.from[kPlanes], out + p * box.to[kPlanes], columns, box.to[kRows],
+                          channels);
+      }
+      return;
+    }
     for (int64_t p = 0; p < planes; ++p)
       for (int64_t r = 0; r < rows; ++r) {
-        for (size_t m = 0; m < pipeline_.affines.size(); ++m) {
-          const int o = kFirstAffine + m;
-          terms[m] = find_terms(m, at[o] + p * plan_.axes[kPlanes].step[o] + r * plan_.axes[kRows].step[o],
-                                box.length);
-        }
+        for (size_t m = 0; m < pipeline_.affines.size(); ++m) terms[m] = row_terms(m, p, r);
         if (plan_.flat) return convert_run(in, out, planes * rows * columns, terms);
         convert_run(in + p * box.from[kPlanes] + r * box.from[kRows],
                     out + p * box.to[kPlanes] + r * box.to[kRows], columns, terms);
@@ -169,13 +191,20 @@ class Walker {
     const int64_t apart =
         plan_.from_channel ? plan_.axes[kColumns].step[kSource] : kWidth[pipeline_.source.kind];
     const bool past_caches = plan_.streams && !plan_.scatters && count * width >= 512;
-    const bool streams = past_caches && !(pipeline_.streams_itself && stages.size() == 1);
-    terms[0].streams = past_caches && !streams;
-    // A first block that ends on a cache line lets the others be streamed whole.
-    int64_t size = streams ? kStreamedBlock - static_cast<int64_t>(uintptr_t(out) % 64) / width : kBlock;
-    if (stages.size() == 1 && !streams) size = count;
-    for (int64_t done = 0; done < count; done += size, size = streams ? kStreamedBlock : kBlock) {
-      size = std::min(size, count - done);
+    const bool direct = past_caches && pipeline_.streams_itself && !(uintptr_t(out) & (width - 1));
+    const bool streams = past_caches && !direct;
+    // The elements before the first whole cache line go first, so that the others are streamed in whole
+    // lines.
+    const int64_t head = past_caches ? (-uintptr_t(out) % 64) >> __builtin_ctzll(width) : 0;
+    if (past_caches) __builtin_prefetch(out + count * width - 1);  // a line that is written only in part
+    for (int64_t done = 0, size; done < count; done += size) {
+      const int64_t left = count - done;
+      terms[0].streams = direct && done >= head && left >= kStreamedGroup;
+      size = done < head         ? head
+             : terms[0].streams  ? left - left % kStreamedGroup
+             : streams           ? std::min(left, kStreamedBlock)
+             : stages.size() > 1 ? std::min(left, kBlock)
+                                 : left;
       const uint8_t* from = in + done * apart;
       for (size_t i = 0; i < stages.size(); ++i) {
         uint8_t* to = i + 1 < stages.size() || streams ? scratch_.between[i % 2] : out + done * width;

@@ -46,8 +46,10 @@ TW_STEP(decode_float16) {
 TW_STEP(encode_float16) {
   int64_t i = 0;
 #if TW_VECTOR_BYTES == 64
-  for (; i + 16 <= count; i += 16)
+  for (; i + 16 <= count; i += 16) {
+    prefetch(in, 4 * i + 2048);
     store(out + 2 * i, 0, _mm512_maskz_cvtps_ph(0xffff, load<__m512>(in + 4 * i), 0));
+  }
 #endif
 #pragma GCC unroll 4
   for (; i + 8 <= count; i += 8) store(out + 2 * i, 0, _mm256_cvtps_ph(load<__m256>(in + 4 * i), 0));
@@ -113,16 +115,19 @@ TW_INLINE Floats rounded(Floats value) {
   return Floats(Bits(value) ^ Bits(sign)) < 0x1p23f ? value + magic - magic : value;
 }
 
-// kOperations stands for none. Quotients are exact, so the bits are those of ONNX and of NumPy.
+// The Operation of a step that only casts.
+constexpr Operation kCastOnly = kOperations;
+
+// Quotients are correctly rounded, so the bits are those of ONNX and of NumPy.
 template <Operation kOperation, typename Out>
 TW_INLINE Floats compute(Floats value, Floats shift, Floats scale, float factor) {
   if constexpr (kOperation == kDequantize) return (value - shift) * scale;
   if constexpr (kOperation == kQuantizeFloat) return value / scale;
   if constexpr (kOperation == kNormalize) return (value * factor - shift) / scale;
   if constexpr (kOperation == kQuantize && std::is_same_v<Out, Float32>)
-    return rounded(clamped(value / scale, -0x1p32f, 0x1p32f)) + shift;
-  if constexpr (kOperation == kQuantize)
-    return clamped(value / scale, -0x1p20f, 0x1p20f) + 0x1.8p23f + (shift - 0x1.8p23f);
+    return rounded(clamped(value / scale, splat(-0x1p32f), splat(0x1p32f))) + shift;
+  else if constexpr (kOperation == kQuantize)  // adding 1.5 * 2**23 rounds to a whole number
+    return clamped(value / scale, Out::kLow - shift, Out::kHigh - shift) + 0x1.8p23f + (shift - 0x1.8p23f);
   return value;
 }
 
@@ -135,16 +140,14 @@ TW_INLINE void convert_group(const uint8_t* in, uint8_t* out, const void* shifts
     // So much arithmetic between two accesses leaves too few of them under way.
     if (std::is_same_v<In, Float32> && i * TW_VECTOR_BYTES % 64 == 0)
       prefetch(in, 2048 + i * TW_VECTOR_BYTES);
-    if (kStreams && i == 0) prefetch(in, 8192);
+    if (kStreams && !std::is_same_v<In, Float32> && i == 0) prefetch(in, 8192);
     if (kEach) shift = load<Floats>(shifts, i), scale = load<Floats>(scales, i);
     const Floats value = In::decode(load_lanes<typename In::Raw>(in + i * kLanes * sizeof(typename In::Raw)));
     results[i] = Out::encode(compute<kOperation, Out>(value, shift, scale, factor));
   }
-  if constexpr (kStreams)
-    for (int at = 0; at < 4 * TW_VECTOR_BYTES; at += 64)
-      stream_line(reinterpret_cast<uint8_t*>(results) + at, out + at);
-  else
-    store_lanes<typename Out::Raw>(out, results);
+  uint8_t bytes[4 * kLanes * sizeof(typename Out::Raw)];
+  store_lanes<typename Out::Raw>(kStreams ? bytes : out, results);
+  if constexpr (kStreams) stream_vectors<sizeof bytes>(bytes, out);
 }
 
 // Decodes, computes and encodes in float32 lanes. The last group steps back over the one before it,
@@ -152,7 +155,7 @@ TW_INLINE void convert_group(const uint8_t* in, uint8_t* out, const void* shifts
 template <typename In, Operation kOperation, typename Out, bool kEach = false>
 TW_STEP(through_floats) {
   constexpr int64_t kGroup = 4 * kLanes, kIn = sizeof(typename In::Raw), kOut = sizeof(typename Out::Raw);
-  constexpr bool kComputes = kOperation != kOperations;
+  constexpr bool kComputes = kOperation != kCastOnly;
   const auto *shifts = static_cast<const float*>(terms.shift),
              *scales = static_cast<const float*>(terms.scale);
   const Floats shift = splat(kComputes ? *shifts : 0), scale = splat(kComputes ? *scales : 0);
@@ -168,23 +171,41 @@ TW_STEP(through_floats) {
     __builtin_memcpy(out, padded[3], count * kOut);
     return;
   }
-  constexpr bool kMayStream = kComputes && kOut == 4;
-  const bool streams = kMayStream && terms.streams && uintptr_t(out) % 4 == 0;
-  for (int64_t i = 0; i < count;) {
-    i = std::min(i, count - kGroup);
-    const int64_t skew = streams ? uintptr_t(out + i * kOut) % 64 / 4 : 0;
-    if constexpr (kMayStream)
-      if (streams && !skew) {
-        for (; i + kGroup <= count; i += kGroup)
-          convert_group<In, kOperation, Out, kEach, true>(in + i * kIn, out + i * kOut, shifts + kEach * i,
-                                                          scales + kEach * i, shift, scale, factor);
-        continue;
-      }
+  if constexpr (kComputes)
+    if (terms.streams) {
+      for (int64_t i = 0; i < count; i += kGroup)
+        convert_group<In, kOperation, Out, kEach, true>(in + i * kIn, out + i * kOut, shifts + kEach * i,
+                                                        scales + kEach * i, shift, scale, factor);
+      return;
+    }
+  const int64_t skew = count > 8 * kGroup ? uintptr_t(out) % TW_VECTOR_BYTES / kOut : 0;
+  for (int64_t next = -skew; next < count; next += kGroup) {
+    const int64_t i = std::clamp<int64_t>(next, 0, count - kGroup);
     convert_group<In, kOperation, Out, kEach, false>(in + i * kIn, out + i * kOut, shifts + kEach * i,
                                                      scales + kEach * i, shift, scale, factor);
-    i += i + kGroup == count ? kGroup : kGroup - skew;
   }
 }
+
+#if TW_VECTOR_BYTES > 16
+// The three channels of at least kLanes pixels into three rows, with one load for all three.
+template <int kApart>
+void normalize_pixels(const uint8_t* in, uint8_t* out, int64_t count, int64_t pitch, const Terms* terms) {
+  const float factor = static_cast<float>(terms->factor);
+  Floats shifts[3], scales[3];
+  for (int c = 0; c < 3; ++c)
+    shifts[c] = splat(load<float>(terms[c].shift)), scales[c] = splat(load<float>(terms[c].scale));
+  const auto convert = [&](int64_t i) {
+    const Pixels<kApart, 3> pixels(in + i * kApart);
+#pragma GCC unroll 3
+    for (int c = 0; c < 3; ++c)
+      store(out + c * pitch + i * 4, 0,
+            compute<kNormalize, Float32>(to_floats(pixels.channel(c)), shifts[c], scales[c], factor));
+  };
+  convert(0);
+  for (int64_t i = kLanes - uintptr_t(out) % TW_VECTOR_BYTES / 4; i < count - kLanes; i += kLanes) convert(i);
+  convert(count - kLanes);
+}
+#endif
 
 #ifdef TW_X86
 // x86 converts NaN and what is too large to the smallest integer. Compilers mend that slowly.
@@ -229,9 +250,9 @@ TW_STEP(truncate) {
 #endif
 
 template <typename Format>
-constexpr Step kDecode = through_floats<Format, kOperations, Float32>;
+constexpr Step kDecode = through_floats<Format, kCastOnly, Float32>;
 template <typename Format>
-constexpr Step kEncode = through_floats<Float32, kOperations, Format>;
+constexpr Step kEncode = through_floats<Float32, kCastOnly, Format>;
 
 template <bool kEach>
 TW_STEP(normalize_doubles) {

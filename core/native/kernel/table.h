@@ -85,12 +85,12 @@ void add_affine(Loops& loops, Kind kind) {
 template <typename T>
 void add_small_integer(Loops& loops, Kind kind) {
   loops.cast[kFloat32][kind] = kEncode<SmallInteger<T>>;
-  loops.cast[kBFloat16][kind] = through_floats<BFloat16, kOperations, SmallInteger<T>>;
+  loops.cast[kBFloat16][kind] = through_floats<BFloat16, kCastOnly, SmallInteger<T>>;
 #ifdef TW_X86
   loops.cast[kFloat64][kind] = truncate<double, T>;
 #endif
   add_affine<kDequantize, SmallInteger<T>, Float32>(loops, kind);
-  add_affine<kQuantize, Float32, SmallInteger<T>>(loops, kind);
+  add_affine<kQuantize, Float32, Quantized<T>>(loops, kind);
 }
 
 Loops make_loops(const char* name) {
@@ -126,7 +126,7 @@ Loops make_loops(const char* name) {
   loops.to_odd[kFloat64] = apply<double, float, double_to_odd>;
 
   // The usual ends are fused with their cast.
-  loops.cast[kInt32][kBFloat16] = through_floats<OddInt32, kOperations, BFloat16>;
+  loops.cast[kInt32][kBFloat16] = through_floats<OddInt32, kCastOnly, BFloat16>;
   add_small_integer<int8_t>(loops, kInt8);
   add_small_integer<uint8_t>(loops, kUInt8);
   add_small_integer<int16_t>(loops, kInt16);
@@ -147,6 +147,8 @@ Loops make_loops(const char* name) {
   loops.cast[kFloat32][kFloat16] = encode_float16;
   loops.normalize_channel[3] = through_floats<Channel<3>, kNormalize, Float32>;
   loops.normalize_channel[4] = through_floats<Channel<4>, kNormalize, Float32>;
+  loops.normalize_pixels[3] = normalize_pixels<3>;
+  loops.normalize_pixels[4] = normalize_pixels<4>;
 #else
   add_narrow_float<Float16>(loops, kFloat16);
 #endif

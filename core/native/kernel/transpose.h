@@ -41,14 +41,20 @@ TW_INLINE void transpose_runs(Vector* vectors) {
 }
 
 // First within 16-byte lanes and then across them, as x86 has single instructions for only those.
-template <typename T, int kSide>
-TW_INLINE void transpose_block(const uint8_t* from, int64_t from_step, uint8_t* to, int64_t to_step,
+// `columns` is the step between the source's columns, or a list of their offsets.
+template <typename T, int kSide, typename Columns>
+TW_INLINE void transpose_block(const uint8_t* from, Columns columns, uint8_t* to, int64_t to_step,
                                int64_t rows = kSide) {
   using Vector = typename VectorOf<T, kSide>::type;
   constexpr int kLane = std::min<int>(16 / sizeof(T), kSide);
   Vector vectors[kSide];
 #pragma GCC unroll 16
-  for (int i = 0; i < kSide; ++i) vectors[i] = load<Vector>(from + i * from_step);
+  for (int i = 0; i < kSide; ++i) {
+    if constexpr (std::is_pointer_v<Columns>)
+      vectors[i] = load<Vector>(from + columns[i]);
+    else
+      vectors[i] = load<Vector>(from + i * columns);
+  }
 #pragma GCC unroll 4
   for (int i = 0; i < kSide; i += kLane) transpose_runs<T, kSide, 1, kLane, 1>(vectors + i);
 #pragma GCC unroll 16
