@@ -55,7 +55,8 @@ def compiled(variant: Variant, architecture: int, form: str = "CUBIN") -> bytes:
         *(f"-DTW_{name.upper()}={value}" for name, value in variant._asdict().items()),
     ]
     source = files(__package__).joinpath("convert.cu").read_bytes()
-    program = call(nvrtc.nvrtcCreateProgram, source, b"convert.cu", 0, [], [])
+    header = (files("tensorway.core") / "native" / "kernel" / "float_formats.h").read_bytes()
+    program = call(nvrtc.nvrtcCreateProgram, source, b"convert.cu", 1, [header], [b"float_formats.h"])
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), [each.encode() for each in options])[0]:
             log = _fetched(program, "ProgramLog").decode(errors="replace").strip("\0\n")

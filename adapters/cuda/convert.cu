@@ -11,7 +11,11 @@ using u64 = unsigned long long;
 using u32 = unsigned;
 using u8 = unsigned char;
 
-#define TW_DEVICE __device__ __forceinline__
+#define TW_INLINE __device__ __forceinline__
+
+#include "float_formats.h"  // from core/native/kernel
+
+namespace formats = tw::formats;
 
 // NVRTC 13 unrolls too little unless its front end sees these as constants. The tests also build this
 // file for the host, once, with variables in their place.
@@ -40,24 +44,19 @@ struct Job {
   } loops[TW_CAPACITY];  // innermost first
 };
 
-enum Family { kBool, kSigned, kUnsigned, kFloat, kDouble, kMinifloat, kBFloat, kPowerOfTwo };
-
-// What a small float does with its top codes and with negative zero.
-enum Special { kIeee, kTopNaN, kZeroNaN, kFiniteOnly };
+enum Family { kBool, kSigned, kUnsigned, kFloat, kDouble, kSmallFloat, kBFloat16, kE8M0 };
 
 struct Format {
   Family family;
   int bits;  // of one part
   int parts = 1;
-  int mantissa = 0, bias = 0;
-  Special special = kIeee;
 
-  TW_DEVICE constexpr int part_bytes() const { return (bits + 7) / 8; }
-  TW_DEVICE constexpr int bytes() const { return part_bytes() * parts; }
-  TW_DEVICE constexpr u64 mask() const { return ~0ull >> (64 - bits); }
+  TW_INLINE constexpr int part_bytes() const { return (bits + 7) / 8; }
+  TW_INLINE constexpr int bytes() const { return part_bytes() * parts; }
+  TW_INLINE constexpr u64 mask() const { return ~0ull >> (64 - bits); }
 };
 
-TW_DEVICE constexpr Format format_of(int onnx) {
+TW_INLINE constexpr Format format_of(int onnx) {
   switch (onnx) {
     case 1:
       return {kFloat, 32};
@@ -73,8 +72,6 @@ TW_DEVICE constexpr Format format_of(int onnx) {
       return {kSigned, 32};
     case 7:
       return {kSigned, 64};
-    case 10:
-      return {kMinifloat, 16, 1, 10, 15, kIeee};
     case 11:
       return {kDouble, 64};
     case 12:
@@ -86,94 +83,30 @@ TW_DEVICE constexpr Format format_of(int onnx) {
     case 15:
       return {kDouble, 64, 2};
     case 16:
-      return {kBFloat, 16};
-    case 17:
-      return {kMinifloat, 8, 1, 3, 7, kTopNaN};
-    case 18:
-      return {kMinifloat, 8, 1, 3, 8, kZeroNaN};
-    case 19:
-      return {kMinifloat, 8, 1, 2, 15, kIeee};
-    case 20:
-      return {kMinifloat, 8, 1, 2, 16, kZeroNaN};
+      return {kBFloat16, 16};
     case 21:
       return {kUnsigned, 4};
     case 22:
       return {kSigned, 4};
-    case 23:
-      return {kMinifloat, 4, 1, 1, 1, kFiniteOnly};
     case 24:
-      return {kPowerOfTwo, 8};
+      return {kE8M0, 8};
     case 25:
       return {kUnsigned, 2};
     case 26:
       return {kSigned, 2};
     default:
-      return {kBool, 8};
+      const int bits = formats::small_float(formats::Name(onnx)).bits;
+      return bits ? Format{kSmallFloat, bits} : Format{kBool, 8};
   }
 }
 
 enum Side { kFrom, kTo };
 #define TW_FORMAT(side) format_of(side == kFrom ? TW_SOURCE : TW_DESTINATION)
-
-// Small floats
-
-enum : u32 { kInfinity = 0x7f800000, kNaN = 0x7fc00000, kMagnitude = 0x7fffffff };
-
-// The functions below are compiled for every dtype, and called for these alone.
-#define TW_MINIFLOAT(side) (TW_FORMAT(side).family == kMinifloat ? TW_FORMAT(side) : format_of(10))
-
-struct Minifloat {
-  int shift;
-  u32 sign, infinity, largest, rebias, smallest_normal;
-
-  TW_DEVICE constexpr explicit Minifloat(Format f)
-      : shift(23 - f.mantissa),
-        sign(1u << (f.bits - 1)),
-        infinity(sign - (1u << f.mantissa)),
-        largest(f.special == kIeee     ? infinity - 1
-                : f.special == kTopNaN ? sign - 2
-                                       : sign - 1),
-        rebias((127u - f.bias) << 23),
-        smallest_normal(rebias + (1u << 23)) {}
-};
-
-TW_DEVICE float decode_minifloat(u32 raw) {
-  TW_FIXED Format f = TW_MINIFLOAT(kFrom);
-  TW_FIXED Minifloat m(f);
-  const u32 size = raw & (m.sign - 1), unit = m.smallest_normal + (m.shift << 23);
-  u32 bits = size >> f.mantissa ? (size << m.shift) + m.rebias
-                                : __float_as_uint(__uint_as_float(size + unit) - __uint_as_float(unit));
-  if (size > m.largest || (f.special == kZeroNaN && raw == m.sign)) bits = kNaN;
-  if (f.special == kIeee && size == m.infinity) bits = kInfinity;
-  return __uint_as_float(bits | (raw & m.sign) << (32 - f.bits));
-}
-
-// Nearest, ties to even: adding a large float drops just the bits that do not fit. 8 bits and fewer saturate.
-TW_DEVICE u32 encode_minifloat(float value) {
-  TW_FIXED Format f = TW_MINIFLOAT(kTo);
-  TW_FIXED Minifloat m(f);
-  const u32 bits = __float_as_uint(value), size = bits & kMagnitude, sign = bits >> (32 - f.bits) & m.sign;
-  if (size > kInfinity) {
-    if (f.special == kZeroNaN || f.special == kFiniteOnly) return f.special == kZeroNaN ? m.sign : 0;
-    return sign | (f.special == kIeee ? m.infinity | 1u << (f.mantissa - 1) : m.sign - 1);
-  }
-  const u32 overflow = ((f.bits > 8 ? m.infinity : m.largest) << m.shift) + m.rebias;
-  const u32 finite = size < overflow ? size : overflow;
-  const u32 exponent = (finite & kInfinity) > m.smallest_normal ? finite & kInfinity : m.smallest_normal;
-  const u32 unit = exponent + (exponent >> m.shift) + (m.shift << 23) - (m.smallest_normal >> m.shift);
-  const u32 code = __float_as_uint(__uint_as_float(finite) + __uint_as_float(unit)) & (m.sign - 1);
-  return f.special == kZeroNaN && !code ? 0 : code | sign;
-}
-
-TW_DEVICE u32 encode_bfloat(float value) {
-  const u32 bits = __float_as_uint(value);
-  return (value != value ? bits | kNaN : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
-TW_DEVICE u32 encode_power_of_two(float value) {
-  const u32 bits = __float_as_uint(value), exponent = bits < 0x600000 ? 0 : (bits + 0x400000) >> 23;
-  return bits > kInfinity ? 0xff : exponent < 0xfe ? exponent : 0xfe;
-}
+// The functions below are compiled for every dtype. For the others, float16 keeps the dead code valid.
+#define TW_SMALL_FLOAT(side)                                 \
+  formats::small_float(TW_FORMAT(side).family != kSmallFloat \
+                           ? formats::Name::kFloat16         \
+                           : formats::Name(side == kFrom ? TW_SOURCE : TW_DESTINATION))
 
 // Numbers
 
@@ -185,38 +118,33 @@ struct Number {
   double wide;
   bool small;  // an integer that a float holds
 
-  TW_DEVICE static Number of(float value) { return {kFloat, 0, value, 0, false}; }
-  TW_DEVICE static Number of(double value) { return {kDouble, 0, 0, value, false}; }
+  TW_INLINE static Number of(float value) { return {kFloat, 0, value, 0, false}; }
+  TW_INLINE static Number of(double value) { return {kDouble, 0, 0, value, false}; }
 
-  TW_DEVICE bool is_integer() const { return family == kSigned || family == kUnsigned; }
+  TW_INLINE bool is_integer() const { return family == kSigned || family == kUnsigned; }
 
   template <typename Float>
-  TW_DEVICE Float as() const {
+  TW_INLINE Float as() const {
     if (!is_integer()) return family == kFloat ? Float(single) : Float(wide);
     return small ? Float(int(integer)) : family == kSigned ? Float(i64(integer)) : Float(integer);
   }
 
-  TW_DEVICE bool is_zero() const {
+  TW_INLINE bool is_zero() const {
     return is_integer() ? !integer : family == kFloat ? single == 0 : wide == 0;
   }
 
-  // Rounded to odd: lost bits leave a sticky one, so that rounding it again is as if rounding once.
-  TW_DEVICE float to_odd() const {
+  // A float that rounds to a narrower format as the value itself would.
+  TW_INLINE float to_odd() const {
     if (family == kFloat || small) return as<float>();
-    Number odd = *this;
-    const bool fits = family == kSigned ? (integer + (1ull << 53)) >> 54 == 0 : integer >> 53 == 0;
-    if (is_integer() && !fits) odd.integer = sticky(integer, 11);
-    return float(__longlong_as_double(sticky(__double_as_longlong(odd.as<double>()), 52 - 13)));
-  }
-
-  TW_DEVICE static u64 sticky(u64 bits, int lost) {
-    const u64 low = (1ull << lost) - 1;
-    return (bits | ((bits & low) + low)) & ~low;
+    return formats::double_to_odd(family == kDouble   ? wide
+                                  : family == kSigned ? formats::integer_to_odd<double>(i64(integer))
+                                                      : formats::integer_to_odd<double>(integer));
   }
 };
 
-TW_DEVICE Number decode(u64 raw) {
+TW_INLINE Number decode(u64 raw) {
   TW_FIXED Format f = TW_FORMAT(kFrom);
+  TW_FIXED formats::SmallFloat small_float = TW_SMALL_FLOAT(kFrom);
   const int spare = 64 - f.bits;
   switch (f.family) {
     case kBool:
@@ -229,16 +157,16 @@ TW_DEVICE Number decode(u64 raw) {
       return Number::of(__uint_as_float(u32(raw)));
     case kDouble:
       return Number::of(__longlong_as_double(raw));
-    case kBFloat:
-      return Number::of(__uint_as_float(u32(raw) << 16));
-    case kPowerOfTwo:
-      return Number::of(__uint_as_float(u32(raw) << 23 | (raw == 0 || raw == 0xff) << 22));
+    case kBFloat16:
+      return Number::of(formats::decode_bfloat16(int(raw)));
+    case kE8M0:
+      return Number::of(formats::decode_e8m0(int(raw)));
     default:
-      return Number::of(decode_minifloat(u32(raw)));
+      return Number::of(formats::decode_small_float(small_float, int(raw)));
   }
 }
 
-TW_DEVICE Number negated(Number n) {
+TW_INLINE Number negated(Number n) {
   TW_FIXED Format f = TW_FORMAT(kFrom);
   if (n.is_integer()) return decode((0 - n.integer) & f.mask());
   return n.family == kFloat ? Number::of(-n.single) : Number::of(-n.wide);
@@ -246,7 +174,7 @@ TW_DEVICE Number negated(Number n) {
 
 // Toward zero, saturating; NaN gives 0.
 template <typename Float>
-TW_DEVICE u64 saturate(Float value) {
+TW_INLINE u64 saturate(Float value) {
   TW_FIXED Format f = TW_FORMAT(kTo);
   const bool is_signed = f.family == kSigned;
   const u64 high = f.mask() >> is_signed;
@@ -257,8 +185,9 @@ TW_DEVICE u64 saturate(Float value) {
   return f.bits < 32 ? u64(i64(int(value))) : is_signed ? u64(i64(value)) : u64(value);
 }
 
-TW_DEVICE u64 encode(Number n) {
+TW_INLINE u64 encode(Number n) {
   TW_FIXED Format f = TW_FORMAT(kTo);
+  TW_FIXED formats::SmallFloat small_float = TW_SMALL_FLOAT(kTo);
   switch (f.family) {
     case kBool:
       return !n.is_zero();
@@ -266,12 +195,12 @@ TW_DEVICE u64 encode(Number n) {
       return __float_as_uint(n.as<float>());
     case kDouble:
       return __double_as_longlong(n.as<double>());
-    case kBFloat:
-      return encode_bfloat(n.to_odd());
-    case kPowerOfTwo:
-      return encode_power_of_two(n.to_odd());
-    case kMinifloat:
-      return encode_minifloat(n.to_odd());
+    case kBFloat16:
+      return formats::encode_bfloat16(n.to_odd()) & 0xffff;
+    case kE8M0:
+      return formats::encode_e8m0(n.to_odd());
+    case kSmallFloat:
+      return formats::encode_small_float(small_float, n.to_odd());
     default:
       return f.mask() & (n.is_integer()       ? n.integer
                          : n.family == kFloat ? saturate(n.single)
@@ -280,7 +209,7 @@ TW_DEVICE u64 encode(Number n) {
 }
 
 template <typename Index>
-TW_DEVICE Number compute(int operation, Number n, const Job& job, int which, Index channel) {
+TW_INLINE Number compute(int operation, Number n, const Job& job, int which, Index channel) {
   const void *shifts = job.terms[which].shifts, *scales = job.terms[which].scales;
   if (operation == kNormalizeDouble)
     return Number::of((n.as<double>() * job.factor - static_cast<const double*>(shifts)[channel]) /
@@ -300,7 +229,7 @@ struct Element {
   u64 part[2];
 };
 
-TW_DEVICE u64 load_part(const u8* at) {
+TW_INLINE u64 load_part(const u8* at) {
   TW_FIXED int bytes = TW_FORMAT(kFrom).part_bytes();
   if (TW_FLAGS & (kUnaligned | kSwapped)) {
     u64 raw = 0;
@@ -313,14 +242,14 @@ TW_DEVICE u64 load_part(const u8* at) {
   return bytes == 4 ? *reinterpret_cast<const u32*>(at) : *reinterpret_cast<const u64*>(at);
 }
 
-TW_DEVICE void store_aligned(u8* at, int bytes, u64 raw) {
+TW_INLINE void store_aligned(u8* at, int bytes, u64 raw) {
   if (bytes == 1) *at = u8(raw);
   if (bytes == 2) *reinterpret_cast<unsigned short*>(at) = static_cast<unsigned short>(raw);
   if (bytes == 4) *reinterpret_cast<u32*>(at) = u32(raw);
   if (bytes == 8) *reinterpret_cast<u64*>(at) = raw;
 }
 
-TW_DEVICE void store_part(u8* at, u64 raw) {
+TW_INLINE void store_part(u8* at, u64 raw) {
   TW_FIXED int bytes = TW_FORMAT(kTo).part_bytes();
   if (!(TW_FLAGS & kUnaligned)) return store_aligned(at, bytes, raw);
 #pragma unroll
@@ -328,18 +257,18 @@ TW_DEVICE void store_part(u8* at, u64 raw) {
 }
 
 // The offset of a packed element counts elements.
-TW_DEVICE Element load(const u8* base, i64 offset) {
+TW_INLINE Element load(const u8* base, i64 offset) {
   TW_FIXED Format f = TW_FORMAT(kFrom);
   if (TW_FLAGS & kPacked) return {{u64(base[offset * f.bits >> 3] >> (offset * f.bits & 7)) & f.mask(), 0}};
   Element element{{load_part(base + offset), 0}};
   if (f.parts == 2) element.part[1] = load_part(base + offset + f.part_bytes());
-  // ml_dtypes 0.7 takes any high bit of a float4 byte for its sign.
-  if (TW_FLAGS & kUnpacked && f.family == kMinifloat && element.part[0] > 15) element.part[0] |= 8;
+  if (TW_FLAGS & kUnpacked && f.family == kSmallFloat)
+    element.part[0] = formats::float4_code(u8(element.part[0]));
   if (TW_FLAGS & kUnpacked) element.part[0] &= f.mask();
   return element;
 }
 
-TW_DEVICE void store(u8* base, i64 offset, Element element) {
+TW_INLINE void store(u8* base, i64 offset, Element element) {
   TW_FIXED Format f = TW_FORMAT(kTo);
   if (TW_FLAGS & kToPacked) {  // other threads write the rest of the byte
     const u64 address = reinterpret_cast<u64>(base + (offset * f.bits >> 3));
@@ -358,7 +287,7 @@ struct alignas(16) Line {
 };
 
 // Four adjacent elements, in stores of up to 16 bytes.
-TW_DEVICE void store_group(u8* at, const Element (&elements)[4]) {
+TW_INLINE void store_group(u8* at, const Element (&elements)[4]) {
   TW_FIXED Format f = TW_FORMAT(kTo);
   u64 words[8] = {};
 #pragma unroll
@@ -374,7 +303,7 @@ TW_DEVICE void store_group(u8* at, const Element (&elements)[4]) {
 // The kernel
 
 template <typename Index>
-TW_DEVICE Element convert(const Job& job, const Index (&at)[kOperands]) {
+TW_INLINE Element convert(const Job& job, const Index (&at)[kOperands]) {
   if (!TW_SOURCE) return {};
   TW_FIXED Format from = TW_FORMAT(kFrom), to = TW_FORMAT(kTo);
   const Element raw = load(job.source, at[0]);
@@ -392,7 +321,7 @@ TW_DEVICE Element convert(const Job& job, const Index (&at)[kOperands]) {
 }
 
 template <typename Index, typename Count>
-TW_DEVICE void run(const Job& job) {
+TW_INLINE void run(const Job& job) {
   const Count stride = Count(gridDim.x) * blockDim.x;
   for (Count item = Count(blockIdx.x) * blockDim.x + threadIdx.x; item < Count(job.count); item += stride) {
     Index at[kOperands];

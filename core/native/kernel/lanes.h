@@ -2,6 +2,8 @@
 // Compiled once for each instruction set.
 #pragma once
 
+#include "float_formats.h"
+
 #if defined(__x86_64__) && TW_VECTOR_BYTES == 64
 #define TW_X86(name) _mm512_##name
 #elif defined(__x86_64__) && TW_VECTOR_BYTES == 32
@@ -25,21 +27,13 @@ TW_INLINE void store(void* base, int64_t index, T value) {
   __builtin_memcpy(static_cast<uint8_t*>(base) + index * int64_t{sizeof(T)}, &value, sizeof(T));
 }
 
-template <typename To, typename From>
-TW_INLINE To bit_cast(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  return load<To>(&from);
-}
-
 template <typename T, int kCount>
 struct VectorOf {
   typedef T type __attribute__((vector_size(kCount * sizeof(T))));
 };
 
 constexpr int kLanes = TW_VECTOR_BYTES / 4;
-using Floats = VectorOf<float, kLanes>::type;
-using Ints = VectorOf<int32_t, kLanes>::type;
-using Bits = VectorOf<uint32_t, kLanes>::type;
+using formats::Floats, formats::Ints, formats::Bits;
 using Register = VectorOf<long long, kLanes / 2>::type;
 
 TW_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }

@@ -68,9 +68,6 @@ TW_INLINE uint8_t low_bits(uint8_t raw) {
   return raw & ((1 << kBits) - 1);
 }
 
-// ml_dtypes 0.7 takes any high bit of a float4 byte for its sign.
-TW_INLINE uint8_t float4_bits(uint8_t raw) { return raw > 15 ? (raw & 7) | 8 : raw; }
-
 template <int kLow, int kHigh>
 TW_INLINE uint8_t clamp(int8_t value) {
   return (value < kLow ? kLow : value > kHigh ? kHigh : value) & (kHigh - kLow);

@@ -101,17 +101,17 @@ Loops make_loops(const char* name) {
   add_casts<Bool, int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, float, double>(
       loops);
   add_narrow_float<BFloat16>(loops, kBFloat16);
-  add_narrow_float<E4M3FN>(loops, kE4M3FN);
-  add_narrow_float<E4M3FNUZ>(loops, kE4M3FNUZ);
-  add_narrow_float<E5M2>(loops, kE5M2);
-  add_narrow_float<E5M2FNUZ>(loops, kE5M2FNUZ);
+  add_narrow_float<SmallFloat<formats::Name::kE4M3FN>>(loops, kE4M3FN);
+  add_narrow_float<SmallFloat<formats::Name::kE4M3FNUZ>>(loops, kE4M3FNUZ);
+  add_narrow_float<SmallFloat<formats::Name::kE5M2>>(loops, kE5M2);
+  add_narrow_float<SmallFloat<formats::Name::kE5M2FNUZ>>(loops, kE5M2FNUZ);
   add_narrow_float<E8M0>(loops, kE8M0);
-  add_narrow_float<E2M1>(loops, kE2M1);
+  add_narrow_float<SmallFloat<formats::Name::kE2M1>>(loops, kE2M1);
   add_sub_byte<4>(loops, kInt4, kUInt4);
   add_sub_byte<2>(loops, kInt2, kUInt2);
   loops.unpack[kE2M1] = loops.unpack[kInt4];
   loops.pack[kE2M1] = loops.pack[kInt4];
-  loops.clear_high_bits[kE2M1] = apply<uint8_t, uint8_t, float4_bits>;
+  loops.clear_high_bits[kE2M1] = apply<uint8_t, uint8_t, formats::float4_code>;
   add_complex<float, uint32_t, double>(loops, kComplex64, kFloat32, kComplex128);
   add_complex<double, uint64_t, float>(loops, kComplex128, kFloat64, kComplex64);
   add_width<uint8_t>(loops, kInt8, kUInt8);
@@ -119,11 +119,11 @@ Loops make_loops(const char* name) {
   add_width<uint32_t>(loops, kInt32, kUInt32);
   add_width<uint64_t>(loops, kInt64, kUInt64);
 
-  loops.to_odd[kInt32] = apply<int32_t, float, integer_to_odd<float, int32_t>>;
-  loops.to_odd[kUInt32] = apply<uint32_t, float, integer_to_odd<float, uint32_t>>;
-  loops.to_odd[kInt64] = apply<int64_t, double, integer_to_odd<double, int64_t>>;
-  loops.to_odd[kUInt64] = apply<uint64_t, double, integer_to_odd<double, uint64_t>>;
-  loops.to_odd[kFloat64] = apply<double, float, double_to_odd>;
+  loops.to_odd[kInt32] = apply<int32_t, float, formats::integer_to_odd<float, int32_t>>;
+  loops.to_odd[kUInt32] = apply<uint32_t, float, formats::integer_to_odd<float, uint32_t>>;
+  loops.to_odd[kInt64] = apply<int64_t, double, formats::integer_to_odd<double, int64_t>>;
+  loops.to_odd[kUInt64] = apply<uint64_t, double, formats::integer_to_odd<double, uint64_t>>;
+  loops.to_odd[kFloat64] = apply<double, float, formats::double_to_odd>;
 
   // The usual ends are fused with their cast.
   loops.cast[kInt32][kBFloat16] = through_floats<OddInt32, kCastOnly, BFloat16>;
@@ -150,7 +150,7 @@ Loops make_loops(const char* name) {
   loops.normalize_pixels[3] = normalize_pixels<3>;
   loops.normalize_pixels[4] = normalize_pixels<4>;
 #else
-  add_narrow_float<Float16>(loops, kFloat16);
+  add_narrow_float<SmallFloat<formats::Name::kFloat16>>(loops, kFloat16);
 #endif
   return loops;
 }

@@ -37,14 +37,12 @@ def install():
     """Before the first call into cuda-bindings."""
     global _library
     with tempfile.TemporaryDirectory() as folder:
-        kernel_folder = Path(files("tensorway.adapters")) / "cuda"
+        includes = [f"-I{files('tensorway.adapters')}/cuda", f"-I{files('tensorway.core')}/native/kernel"]
         # A misaligned access traps, as it does on a GPU.
         flags = "-std=c++17 -O1 -shared -fPIC -ffp-contract=off -fno-strict-aliasing -Wl,-soname,libcuda.so.1"
         flags += " -fsanitize=alignment -fsanitize-undefined-trap-on-error"
         source = Path(__file__).with_name("libcuda.cpp")
-        subprocess.run(
-            ["g++", *flags.split(), "-I", kernel_folder, source, "-o", f"{folder}/libcuda.so.1"], check=True
-        )
+        subprocess.run(["g++", *flags.split(), *includes, source, "-o", f"{folder}/libcuda.so.1"], check=True)
         _library = ctypes.CDLL(f"{folder}/libcuda.so.1", ctypes.RTLD_GLOBAL)
     ctypes.c_void_p.in_dll(_library, "find_function").value = ctypes.cast(_find, ctypes.c_void_p).value
 
