@@ -46,7 +46,7 @@ def require(driver_major: int) -> None:
 
 @cache
 def compiled(variant: Variant, architecture: int, form: str = "CUBIN") -> bytes:
-    """It needs no GPU. A cubin, unlike PTX, loads on any driver of the same major release."""
+    """Compiling needs no GPU. A cubin, unlike PTX, loads on any driver of the same major release."""
     options = [
         f"--gpu-architecture={'sm' if form == 'CUBIN' else 'compute'}_{architecture}",
         "--std=c++17",
@@ -67,7 +67,7 @@ def compiled(variant: Variant, architecture: int, form: str = "CUBIN") -> bytes:
 
 
 def _fetched(program: object, what: str) -> bytes:
-    # cuda-bindings fills a bytes object in place, so it must be one that nothing shares.
+    # cuda-bindings fills a bytes object in place, so the object must be new and unshared.
     data = bytes(bytearray(call(getattr(nvrtc, f"nvrtcGet{what}Size"), program) + 2))
     call(getattr(nvrtc, f"nvrtcGet{what}"), program, data)
     return data[:-2]

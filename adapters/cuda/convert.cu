@@ -4,7 +4,7 @@
 //   TW_FLAGS                        Flags
 //   TW_FIRST, TW_SECOND, TW_THIRD   Operations
 //   TW_LOOPS                        the number of loops
-//   TW_GROUP                        the elements that a thread takes from the innermost one: 1 or 4
+//   TW_GROUP                        the elements that a thread takes from the innermost loop: 1 or 4
 
 using i64 = long long;
 using u64 = unsigned long long;
@@ -17,8 +17,8 @@ using u8 = unsigned char;
 
 namespace formats = tw::formats;
 
-// NVRTC 13 unrolls too little unless its front end sees these as constants. The tests also build this
-// file for the host, once, with variables in their place.
+// NVRTC 13 unrolls too little unless values derived from the macros are constexpr. The tests build this
+// file once for the host, with variables in place of the macros, and define these two differently.
 #ifndef TW_FIXED
 #define TW_FIXED constexpr
 #define TW_CAPACITY TW_LOOPS
@@ -102,7 +102,7 @@ TW_INLINE constexpr Format format_of(int onnx) {
 
 enum Side { kFrom, kTo };
 #define TW_FORMAT(side) format_of(side == kFrom ? TW_SOURCE : TW_DESTINATION)
-// The functions below are compiled for every dtype. For the others, float16 keeps the dead code valid.
+// Code for small floats is compiled for every dtype. Where it is unused, float16 keeps it valid.
 #define TW_SMALL_FLOAT(side)                                 \
   formats::small_float(TW_FORMAT(side).family != kSmallFloat \
                            ? formats::Name::kFloat16         \
@@ -116,7 +116,7 @@ struct Number {
   u64 integer;
   float single;
   double wide;
-  bool small;  // an integer that a float holds
+  bool small;  // whether it is an integer that a float holds exactly
 
   TW_INLINE static Number of(float value) { return {kFloat, 0, value, 0, false}; }
   TW_INLINE static Number of(double value) { return {kDouble, 0, 0, value, false}; }

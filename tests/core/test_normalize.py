@@ -52,7 +52,7 @@ def test_every_byte_is_normalized_exactly(mean, std, scale):
 
 @pytest.mark.parametrize("framework", TYPES)
 def test_the_result_is_the_inputs_kind_or_is_out(framework):
-    for _ in range(2):  # the second call is a replay
+    for _ in range(2):  # a repeated call must give the same
         result = tw.normalize(make(framework, IMAGE), MEAN, STD, scale=1 / 255)
         assert isinstance(result, TYPES[framework])
         assert_same(read(result), CHW)

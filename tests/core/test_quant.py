@@ -37,7 +37,7 @@ def parameters(name, axis):
 def test_both_ways_agree_with_onnx(name, axis):
     scale, zero = parameters(name, axis)
     reach = 0.6 * 2 ** tw.dtype(name).bits
-    # Halves of a step are ties, or fall within a rounding of one.
+    # Odd multiples of half the scale are ties, or within a rounding error of a tie.
     halves = np.random.default_rng(0).integers(-2 * reach, 2 * reach, SHAPE) / 2
     x = np.moveaxis(np.moveaxis(halves, axis or 0, -1) * scale, -1, axis or 0).astype(np.float32, order="C")
     quant = Quant(scale, zero.astype(np.int64), axis)

@@ -1,5 +1,5 @@
-// What each dtype's bits mean, and the one meaning of a cast. Free of branches, so that loops over
-// these vectorize. Compiled once for each instruction set.
+// Casts between C++ types, and the codecs of the types that convert through float32 lanes. Free of
+// branches, so that loops over these vectorize. Compiled once for each instruction set.
 #pragma once
 
 #include "lanes.h"
@@ -17,7 +17,7 @@ TW_INLINE To saturate(Float value) {
   constexpr bool kExact = Limits::digits <= std::numeric_limits<Float>::digits;
   constexpr Float kHigh = kExact ? kPast - 1 : kPast * (1 - std::numeric_limits<Float>::epsilon() / 2);
 #if TW_VECTOR_BYTES < 64 && defined(TW_X86)
-  // These have no vector instruction, and a branch is then the quickest check.
+  // Before AVX-512 no vector instruction gives 64-bit integers, and in scalar code a branch is quickest.
   if (sizeof(To) == 8 && __builtin_expect(value > kLow && value < Float{0x1p63}, true))
     return static_cast<To>(static_cast<int64_t>(value));
 #endif
@@ -71,12 +71,13 @@ struct SmallInteger {
   TW_INLINE static Ints encode(Floats value) { return truncated(clamped(value, splat(kLow), splat(kHigh))); }
 };
 
-// The same, from a whole number that is known to be in range.
+// A small integer, from a whole number that is known to be in range.
 template <typename T>
 struct Quantized : SmallInteger<T> {
   TW_INLINE static Ints encode(Floats value) { return truncated(value); }
 };
 
+// One channel of pixels that lie kApart bytes apart.
 template <int kApart>
 struct Channel : SmallInteger<uint8_t> {
   using Raw = Spaced<kApart>;

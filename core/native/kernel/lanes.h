@@ -1,4 +1,4 @@
-// Vectors of 32-bit lanes, and the few operations on them that compilers do not find by themselves.
+// Vectors of 32-bit lanes, and the few operations on them that compilers need intrinsics for.
 // Compiled once for each instruction set.
 #pragma once
 
@@ -51,7 +51,7 @@ TW_INLINE Floats clamped(Floats values, Floats low, Floats high) {
 #endif
 }
 
-// A byte of a pixel.
+// A pixel, of which only the first byte is read.
 template <int kApart>
 struct Spaced {
   uint8_t bytes[kApart];
@@ -95,7 +95,7 @@ TW_INLINE Ints load_spaced(const uint8_t* in, Spaced<kApart>) {
 }
 #endif
 
-// Floats, or integers of up to 16 bits, each into a lane.
+// Loads floats, or integers of up to 16 bits, one into each lane.
 template <typename T>
 TW_INLINE auto load_lanes(const uint8_t* in) {
   if constexpr (std::is_same_v<T, float>) {
@@ -122,7 +122,7 @@ TW_INLINE auto load_lanes(const uint8_t* in) {
   }
 }
 
-// The inverse, for four vectors whose values T can hold.
+// Stores four vectors as elements of type T, which must be able to hold their values.
 template <typename T, typename Lanes>
 TW_INLINE void store_lanes(uint8_t* out, const Lanes* lanes) {
   if constexpr (sizeof(T) == 4) {

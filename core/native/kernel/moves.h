@@ -6,7 +6,7 @@
 namespace tw::kernel {
 namespace {
 
-struct Wide {
+struct Bytes16 {
   uint64_t halves[2];
 };
 
@@ -19,9 +19,9 @@ void planes(const uint8_t* from, uint8_t* to, const Box& given) {
     kPlane(from + p * box.from[kPlanes], to + p * box.to[kPlanes], box);
 }
 
-// Any steps, an element at a time. A short innermost loop would be all overhead, so the longest goes there.
+// Any steps, an element at a time. A short innermost loop would be all overhead, so a longer one replaces it.
 template <typename T>
-void each(const uint8_t* from, uint8_t* to, const Box& box) {
+void elementwise(const uint8_t* from, uint8_t* to, const Box& box) {
   int outer = kPlanes, middle = kRows, inner = kColumns;
   if (box.length[inner] < 8 && box.length[middle] > box.length[inner]) std::swap(middle, inner);
   if (box.length[inner] < 8 && box.length[outer] > box.length[inner]) std::swap(outer, inner);
@@ -69,7 +69,7 @@ TW_INLINE void whole_rows(const uint8_t* from, uint8_t* to, Box box) {
 
 // Rows whose elements lie kApart elements from each other in the source.
 template <typename T, int kApart>
-TW_INLINE void spaced(const uint8_t* from, uint8_t* to, Box box) {
+TW_INLINE void strided_rows(const uint8_t* from, uint8_t* to, Box box) {
   for (int64_t r = 0; r < box.length[kRows]; ++r) {
     const uint8_t* __restrict in = from + r * box.from[kRows];
     uint8_t* __restrict out = to + r * box.to[kRows];
@@ -78,13 +78,13 @@ TW_INLINE void spaced(const uint8_t* from, uint8_t* to, Box box) {
 }
 
 template <typename T>
-TW_INLINE void listed(const uint8_t* from, uint8_t* to, Box box) {
+TW_INLINE void listed_columns(const uint8_t* from, uint8_t* to, Box box) {
   for (int64_t r = 0; r < box.length[kRows]; ++r)
     for (int64_t i = 0; i < box.length[kColumns]; ++i)
       store(to + r * box.to[kRows], i, load<T>(from + r * box.from[kRows] + box.offsets[i]));
 }
 
-// Pixels of kPixel elements into kChannels rows.
+// Splits pixels of kPixel elements into kChannels rows.
 template <typename T, int kChannels, int kPixel>
 TW_INLINE void split(const uint8_t* from, uint8_t* to, Box box) {
   TW_INDEPENDENT
@@ -92,7 +92,7 @@ TW_INLINE void split(const uint8_t* from, uint8_t* to, Box box) {
     for (int c = 0; c < kChannels; ++c) store(to + c * box.to[kRows], i, load<T>(from, i * kPixel + c));
 }
 
-// kChannels runs into pixels.
+// Interleaves kChannels runs into pixels.
 template <typename T, int kChannels>
 TW_INLINE void merge(const uint8_t* from, uint8_t* to, Box box) {
   TW_INDEPENDENT
@@ -102,7 +102,7 @@ TW_INLINE void merge(const uint8_t* from, uint8_t* to, Box box) {
 }
 
 // The columns from `first` to `last`, in strips that fill one cache line of each destination row.
-// A last block steps back over the one before it rather than end in a scalar tail.
+// The last block overlaps the one before it rather than end in a scalar tail.
 template <typename T, int kSide>
 void transpose_strips(const uint8_t* from, uint8_t* to, Box box, int64_t first, int64_t last) {
   constexpr int64_t kSize = sizeof(T), kStrip = 64 / kSize, kAhead = 256 / kSize;
@@ -111,7 +111,7 @@ void transpose_strips(const uint8_t* from, uint8_t* to, Box box, int64_t first, 
   for (int64_t strip = first; strip < last; strip += kStrip)
     for (int64_t row = 0; row < rows; row += kSide) {
       const int64_t r = std::min(row, last_row);
-      // The CPU follows too few streams to fetch all of these by itself.
+      // The CPU's prefetcher cannot follow this many columns at once.
       const int64_t ahead =
           row + kAhead < rows ? kAhead * kSize : kStrip * step + (std::min(kAhead, rows) - rows) * kSize;
       for (int64_t column = strip; column < strip + kStrip && column < last; column += kSide) {
@@ -205,11 +205,11 @@ void transpose_streamed(const uint8_t* from, uint8_t* to, Box box) {
 }
 
 // Elements too wide to shuffle, in the same strips.
-TW_INLINE void transpose_wide(const uint8_t* from, uint8_t* to, Box box) {
+TW_INLINE void transpose_bytes16(const uint8_t* from, uint8_t* to, Box box) {
   for (int64_t strip = 0; strip < box.length[kColumns]; strip += 8)
     for (int64_t r = 0; r < box.length[kRows]; ++r)
       for (int64_t c = strip; c < std::min(strip + 8, box.length[kColumns]); ++c)
-        store(to + r * box.to[kRows], c, load<Wide>(from + c * box.from[kColumns], r));
+        store(to + r * box.to[kRows], c, load<Bytes16>(from + c * box.from[kColumns], r));
 }
 
 template <typename T, int kSide>
@@ -229,7 +229,7 @@ void transpose(const uint8_t* from, uint8_t* to, const Box& box) {
   const int64_t columns = box.length[kColumns], size = sizeof(T);
   const int64_t rows = box.length[kRows];
   if (rows < kSide && 2 * rows > kSide && box.from[kColumns] >= rows * size && columns > kSide) {
-    // Pixels of a few channels: a block reads on into the next pixel, so the last ones are left over.
+    // Pixels of a few channels: a block reads into the next pixel, so the last pixels are copied singly.
     const Box whole = box;
     const int64_t done = (columns - 1) / kSide * kSide, step = box.from[kColumns];
     for (int64_t p = 0; p < whole.length[kPlanes]; ++p)
@@ -238,11 +238,11 @@ void transpose(const uint8_t* from, uint8_t* to, const Box& box) {
                                   to + p * whole.to[kPlanes] + c * size, whole.to[kRows], rows);
     Box rest = box;
     rest.length[kColumns] -= done;
-    return each<T>(from + done * step, to + done * size, rest);
+    return elementwise<T>(from + done * step, to + done * size, rest);
   }
   if (rows < kSide || columns < kSide) {
     if constexpr (kSide > 4) return transpose<T, kSide / 2, false>(from, to, box);
-    return each<T>(from, to, box);
+    return elementwise<T>(from, to, box);
   }
   for (int64_t p = 0; p < box.length[kPlanes]; ++p) {
     const uint8_t* in = from + p * box.from[kPlanes];
@@ -279,7 +279,7 @@ void shuffle(const uint8_t* from, uint8_t* to, const Box& given) {
     for (int64_t c = 0; c < box.length[kColumns]; ++c)
       for (int64_t b = 0; b < kSize; b += kUnit)
         picks[at++] = (r * step + c * box.from[kColumns] + b - lowest) / kUnit;
-  // A vector reaches past its group, so the pixels at both ends are left to `each`.
+  // A vector reaches past its group, so the pixels at both ends are left to `elementwise`.
   const int64_t margin = kBytes / std::min(pixel, std::abs(step)) + 2;
   const int64_t first = step < 0 ? std::min(margin, box.length[kRows]) : 0;
   int64_t r = first;
@@ -295,12 +295,12 @@ void shuffle(const uint8_t* from, uint8_t* to, const Box& given) {
     }
   Box end = box;
   end.length[kRows] = first;
-  each<T>(from, to, end);
+  elementwise<T>(from, to, end);
   end.length[kRows] = box.length[kRows] - r;
-  if (end.length[kRows]) each<T>(from + r * step, to + r * pixel, end);
+  if (end.length[kRows]) elementwise<T>(from + r * step, to + r * pixel, end);
 }
 
-// With the widest shuffle that the CPU has for such elements.
+// The widest shuffle that the CPU has for such elements, or null if the pixels do not fit in one.
 template <typename T>
 Move choose_shuffle(const Box& box) {
   constexpr int64_t kUnit = sizeof(T) >= 4 && TW_VECTOR_BYTES > 16    ? 4
@@ -330,8 +330,8 @@ template <typename T>
 Move choose(const Box& box) {
   constexpr int64_t kSize = sizeof(T);
   const int64_t rows = box.length[kRows], columns = box.length[kColumns], step = box.from[kColumns];
-  if (box.offsets) return planes<listed<T>>;
-  if (box.to[kColumns] != kSize) return each<T>;
+  if (box.offsets) return planes<listed_columns<T>>;
+  if (box.to[kColumns] != kSize) return elementwise<T>;
   if constexpr (kSize <= 8) {
     const bool dense = box.to[kRows] == columns * kSize,
                transposed = box.from[kRows] == kSize && step != kSize;
@@ -347,14 +347,15 @@ Move choose(const Box& box) {
 #ifdef TW_HAS_BYTE_SHUFFLE
     if (Move move = dense ? choose_shuffle<T>(box) : nullptr) return move;
 #endif
-    if (columns >= 16 && step == 0) return planes<spaced<T, 0>>;
-    if (columns >= 16 && step == -kSize) return planes<spaced<T, -1>>;
-    if (columns >= 16 && step == 2 * kSize) return planes<spaced<T, 2>>;
-    if (columns >= 16 && step == 3 * kSize) return planes<spaced<T, 3>>;
-    if (columns >= 16 && step == 4 * kSize) return planes<spaced<T, 4>>;
+    if (columns >= 16 && step == 0) return planes<strided_rows<T, 0>>;
+    if (columns >= 16 && step == -kSize) return planes<strided_rows<T, -1>>;
+    if (columns >= 16 && step == 2 * kSize) return planes<strided_rows<T, 2>>;
+    if (columns >= 16 && step == 3 * kSize) return planes<strided_rows<T, 3>>;
+    if (columns >= 16 && step == 4 * kSize) return planes<strided_rows<T, 4>>;
   }
-  if (kSize == 16 && box.from[kRows] == kSize && step != kSize && columns >= 8) return planes<transpose_wide>;
-  return step == kSize ? choose_rows(columns * kSize) : each<T>;
+  if (kSize == 16 && box.from[kRows] == kSize && step != kSize && columns >= 8)
+    return planes<transpose_bytes16>;
+  return step == kSize ? choose_rows(columns * kSize) : elementwise<T>;
 }
 
 Move choose_move(int width, const Box& box) {
@@ -368,7 +369,7 @@ Move choose_move(int width, const Box& box) {
     case 8:
       return choose<uint64_t>(box);
     default:
-      return choose<Wide>(box);
+      return choose<Bytes16>(box);
   }
 }
 

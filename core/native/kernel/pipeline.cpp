@@ -18,12 +18,13 @@ class Builder {
         from_channel_(pipeline.from_channel),
         kind_(pipeline.source.kind) {}
 
-  void add(Step step, Kind result) {
-    if (!step) throw std::invalid_argument("the kernel has no way between these dtypes");
-    stages_.push_back({{step, step}, 0});
+  void add(Converter converter, Kind result) {
+    if (!converter) throw std::invalid_argument("the kernel cannot cast between these dtypes");
+    stages_.push_back({{converter, converter}, 0});
     kind_ = result;
   }
 
+  // Turns stored elements into plain values.
   void resolve(const Elements& source) {
     if (source.swapped) add(loops_.swap_bytes[kind_], kind_);
     if (source.high_bits) add(loops_.clear_high_bits[kind_], kind_);
@@ -32,12 +33,12 @@ class Builder {
     if (source.conjugated && is_complex(kind_)) add(loops_.conjugate[kind_], kind_);
   }
 
-  // Every kind on the way holds the value exactly or rounded to odd, so that it is rounded once.
+  // Each intermediate kind holds the value exactly or rounded to odd, so the result is rounded only once.
   void cast(Kind to) {
     while (kind_ != to) {
       if (is_integer(kind_) && is_integer(to) && kWidth[kind_] == kWidth[to])
         kind_ = to;  // the same bits
-      else if (Step direct = loops_.cast[kind_][to])
+      else if (Converter direct = loops_.cast[kind_][to])
         add(direct, to);
       else if (is_complex(kind_))
         add(nullptr, to);
@@ -59,17 +60,17 @@ class Builder {
   }
 
   void compute(const Affine& affine, int index, Kind destination) {
-    const auto& steps = loops_.affine[affine.operation];
+    const auto& converters = loops_.affine[affine.operation];
     const Kind work = affine.operation == kNormalizeDouble ? kFloat64 : kFloat32;
     const bool quantizes = affine.operation == kQuantize || affine.operation == kQuantizeFloat;
     if (is_sub_byte_integer(kind_)) cast(kInt8);
-    if (quantizes || !steps[kind_][0]) cast(work);
+    if (quantizes || !converters[kind_][0]) cast(work);
     const Kind stored = is_sub_byte_integer(destination) ? kInt8 : destination;
-    const Kind end = !quantizes ? kind_ : steps[stored][0] ? stored : work;
+    const Kind end = !quantizes ? kind_ : converters[stored][0] ? stored : work;
     const bool from_bytes = affine.operation == kNormalize && end == kUInt8;
     for (int apart = 0; from_bytes && stages_.empty() && apart < 5; ++apart)
       from_channel_[apart] = loops_.normalize_channel[apart];
-    stages_.push_back({{steps[end][0], steps[end][1]}, index});
+    stages_.push_back({{converters[end][0], converters[end][1]}, index});
     kind_ = quantizes ? end : work;
     if (quantizes && is_sub_byte_integer(destination)) add(loops_.clamp[destination], destination);
   }
@@ -77,7 +78,7 @@ class Builder {
  private:
   const Loops& loops_;
   decltype(Pipeline::stages)& stages_;
-  Step* from_channel_;
+  Converter* from_channel_;
   Kind kind_;
 };
 
@@ -92,7 +93,7 @@ Pipeline::Pipeline(const Loops& loops, Elements source, Elements destination, co
     builder.compute(given[i], i, destination.kind);
   }
   builder.cast(destination.kind);
-  streams_itself = count == 1 && stages.size() == 1 && given->operation != kNormalizeDouble;
+  stage_streams = count == 1 && stages.size() == 1 && given->operation != kNormalizeDouble;
 }
 
 }  // namespace tw::kernel

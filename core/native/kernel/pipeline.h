@@ -1,4 +1,4 @@
-// What happens to each element: the steps from the source's dtype to the destination's.
+// What happens to each element: the stages from the source's dtype to the destination's.
 #pragma once
 
 #include "loops.h"
@@ -18,15 +18,15 @@ struct Affine {
   int width() const { return operation == kNormalizeDouble ? 8 : 4; }
 };
 
-// How one side holds its elements. Only a source may have the last four.
+// How a tensor stores its elements. Only a source may have the flags from `high_bits` on.
 struct Elements {
   Kind kind;
   bool packed, high_bits, swapped, negated, conjugated;
 };
 
 struct Stage {
-  Step step[2];  // by whether the terms change with each element
-  int affine;    // whose terms it takes; 0 if it takes none
+  Converter convert[2];  // by whether each element has its own terms
+  int affine;            // the index of the Affine that supplies the terms; 0 if the stage needs none
 };
 
 struct Pipeline {
@@ -34,8 +34,8 @@ struct Pipeline {
   Elements source, destination;
   SmallVector<Affine, kMaxAffines> affines;
   SmallVector<Stage, 12> stages;
-  Step from_channel[5] = {};    // the first step, for source bytes that far apart, if there is such a one
-  bool streams_itself = false;  // whether the last step heeds Terms::streams
+  Converter from_channel[5] = {};  // the first stage for source bytes that lie 3 or 4 apart, or null
+  bool stage_streams = false;      // whether the only stage obeys Terms::streams
 
   // Copies the affines, but not their tables, which must outlive every run.
   // Throws std::invalid_argument if the kernel cannot cast between the two kinds.

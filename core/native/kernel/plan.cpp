@@ -7,7 +7,7 @@
 namespace tw::kernel {
 namespace {
 
-constexpr int64_t kShortRow = 128;  // elements; shorter runs are mostly the loops' tails
+constexpr int64_t kShortRow = 128;  // elements; a shorter run spends most of its time in a loop's tail
 constexpr int64_t kTileBytes = 256 << 10, kTransposedTileBytes = 1 << 20;
 // From this size, little of a destination would still be in a cache when it is read.
 constexpr int64_t kStreamFrom = 16 << 20;
@@ -29,8 +29,8 @@ Item& insert_sorted(List& loops, const Item& loop) {
   return loops[at] = loop;
 }
 
-// Removes the innermost loop or, if there is one, the loop with the smallest source step below `limit`.
-void take(LoopList& loops, Loop& into, int64_t limit = 0) {
+// Moves out the loop with the smallest source step below `limit`, or else the innermost one.
+void take_loop(LoopList& loops, Loop& into, int64_t limit = 0) {
   if (loops.empty()) return static_cast<void>(into = {1, {}});
   Loop* chosen = &loops.back();
   for (Loop& loop : loops) {
@@ -48,24 +48,24 @@ bool is_transposed(const Loop* axes) {
   return source_step(axes[kRows]) && source_step(axes[kRows]) < source_step(axes[kColumns]);
 }
 
-// At most about `room` of a length, in whole blocks of the widest transposition.
-int64_t part(int64_t length, int64_t room) {
+// The whole length if it fits in `room`, or else as many whole transposition blocks as fit.
+int64_t tile_length(int64_t length, int64_t room) {
   if (length <= std::max<int64_t>(room, 16)) return length;
   return room >= 64 ? room / 64 * 64 : std::max<int64_t>(room / 16 * 16, 16);
 }
 
-// `room` is at least 1024 elements.
-void cut(const Loop* axes, int64_t room, bool buffered, int64_t* tile) {
+// A tile of about `room` elements, which is at least 1024.
+void choose_tile(const Loop* axes, int64_t room, bool buffered, int64_t* tile) {
   const int64_t planes = axes[kPlanes].length, rows = axes[kRows].length, columns = axes[kColumns].length;
   tile[kPlanes] = planes, tile[kRows] = rows, tile[kColumns] = columns;
   if (planes * rows * columns <= room) return;
   if (is_transposed(axes)) {
-    tile[kColumns] =
-        part(columns, std::max(std::min(buffered ? kShortRow : 2 * kShortRow, room / 16), room / rows));
-    tile[kRows] = part(rows, room / tile[kColumns]);
+    tile[kColumns] = tile_length(
+        columns, std::max(std::min(buffered ? kShortRow : 2 * kShortRow, room / 16), room / rows));
+    tile[kRows] = tile_length(rows, room / tile[kColumns]);
   } else {
-    tile[kColumns] = part(columns, room);
-    // Where the source runs on along the planes, a tile takes enough of them to use up what it reads.
+    tile[kColumns] = tile_length(columns, room);
+    // If the source is contiguous along the planes, a tile takes enough planes to use each line it reads.
     const bool crossed =
         planes > 1 && source_step(axes[kPlanes]) < source_step(axes[kRows]) && columns < kShortRow;
     const int64_t fit = room / tile[kColumns];
@@ -78,7 +78,7 @@ void cut(const Loop* axes, int64_t room, bool buffered, int64_t* tile) {
 
 // Whether the tile is one run of adjacent elements for this operand.
 bool is_run(const Plan& plan, int operand, int64_t width) {
-  bool whole = true;  // the axes further in
+  bool whole = true;  // whether the tile spans all of each inner axis
   for (int axis = kColumns; axis >= kPlanes; --axis) {
     if (plan.tile[axis] > 1 && (!whole || plan.axes[axis].step[operand] != width)) return false;
     width *= plan.axes[axis].length;
@@ -87,8 +87,8 @@ bool is_run(const Plan& plan, int operand, int64_t width) {
   return true;
 }
 
-// Three very short loops would make a tile that is all overhead. Then the innermost loops become one,
-// whose places in the source are listed.
+// Three very short loops would make a tile that is all overhead. So the innermost loops become one,
+// with a list of its offsets in the source.
 void list_short_loops(LoopList& loops, int64_t width, SmallVector<int64_t, kMaxOffsets>& offsets) {
   const auto inner = std::make_reverse_iterator(loops.end());
   if (loops.size() <= 3 || inner->length >= 16 || inner->step[kDestination] != width ||
@@ -107,7 +107,7 @@ void list_short_loops(LoopList& loops, int64_t width, SmallVector<int64_t, kMaxO
 }
 
 // Short runs that are adjacent on both sides, such as RGBA pixels, move as one wider element.
-int64_t widen(LoopList& loops, int64_t width) {
+int64_t widen_elements(LoopList& loops, int64_t width) {
   if (loops.size() < 2 || loops.back().step[kSource] != width || loops.back().step[kDestination] != width)
     return width;
   const int64_t wide = width * loops.back().length;
@@ -153,25 +153,25 @@ Plan::Plan(const Pipeline& pipeline, const Nest& given) {
   streams = elements * out >= kStreamFrom;
   const bool packed = pipeline.source.packed || pipeline.destination.packed;
   const bool converts = packed || !pipeline.stages.empty();
-  if (!converts) in = out = widen(loops, in);
+  if (!converts) in = out = widen_elements(loops, in);
   if (!packed && !affines) list_short_loops(loops, out, offsets);
 
-  // The columns run along the destination. The rows run along the source, if that is another way.
+  // The columns run along the destination. The rows run along the source, if that is another axis.
   Loop &planes = axes[kPlanes], &rows = axes[kRows], &columns = axes[kColumns];
-  take(loops, columns);
+  take_loop(loops, columns);
   if (columns.length == 1) columns.step[kSource] = in, columns.step[kDestination] = out;
-  take(loops, rows, source_step(columns));
-  take(loops, planes, columns.length < kShortRow ? source_step(rows) : 0);
+  take_loop(loops, rows, source_step(columns));
+  take_loop(loops, planes, columns.length < kShortRow ? source_step(rows) : 0);
   if (rows.step[kSource] == -in && source_step(columns) > in) flip(rows, start);
 
   flat = columns.length < (columns.step[kSource] == in ? kShortRow / 2 : kShortRow);
   for (int m = 0; m < affines; ++m)
     flat |= columns.step[kFirstAffine + m] != 0 && columns.step[kFirstAffine + m] != 1;
-  bool spelled = false;
+  bool expands = false;
   for (int m = 0; m < affines; ++m) {
     const int o = kFirstAffine + m;
     varies[m] = columns.step[o] || (flat && (rows.step[o] || planes.step[o]));
-    spelled |= flat && varies[m];
+    expands |= flat && varies[m];
   }
   gathers = pipeline.source.packed || columns.step[kSource] != in;
   scatters = pipeline.destination.packed || columns.step[kDestination] != out;
@@ -182,13 +182,13 @@ Plan::Plan(const Pipeline& pipeline, const Nest& given) {
       rows.step[kSource] == 1)
     from_pixels = pipeline.loops->normalize_pixels[columns.step[kSource]];
   const bool buffered = converts && (flat || gathers || scatters);
-  aligns = streams && !converts && !scatters && is_transposed(axes) && rows.step[kSource] == in &&
-           rows.step[kDestination] % 64 == 0;
+  aligns_tiles = streams && !converts && !scatters && is_transposed(axes) && rows.step[kSource] == in &&
+                 rows.step[kDestination] % 64 == 0;
   const int64_t tile_bytes = buffered              ? kBufferBytes
                              : is_transposed(axes) ? kTransposedTileBytes
                                                    : kTileBytes;
   const int64_t room = tile_bytes >> __builtin_ctzll(std::max(in, out));
-  cut(axes, spelled ? kMaxTerms : room, buffered, tile);
+  choose_tile(axes, expands ? kMaxTerms : room, buffered, tile);
   if (flat) {
     gathers = pipeline.source.packed || !is_run(*this, kSource, in);
     scatters = pipeline.destination.packed || !is_run(*this, kDestination, out);
@@ -224,7 +224,7 @@ Plan::Plan(const Pipeline& pipeline, const Nest& given) {
     tiles *= loop.length;
     starts |= loop.step[kDestination];
   }
-  divisible = !pipeline.destination.packed || (!(starts & 3) && columns.step[kDestination] == 1);
+  parallel = !pipeline.destination.packed || (!(starts & 3) && columns.step[kDestination] == 1);
 }
 
 }  // namespace tw::kernel

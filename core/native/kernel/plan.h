@@ -24,13 +24,13 @@ struct Nest {
 // step, so the destination is written from its start to its end.
 Nest merged(const Nest& nest);
 
-constexpr int64_t kBufferBytes = 32 << 10;  // a tile that passes through a buffer
-constexpr int64_t kMaxOffsets = 1024;       // columns whose places in the source are listed
-constexpr int64_t kMaxTerms = 2048;         // a tile whose terms are spelled out for each element
+constexpr int64_t kBufferBytes = 32 << 10;  // the most that a tile holds if it passes through a buffer
+constexpr int64_t kMaxOffsets = 1024;       // the most columns that Plan::offsets lists
+constexpr int64_t kMaxTerms = 2048;  // the most elements in a tile whose terms are expanded, one for each
 
 struct Plan {
   struct Outer : Loop {
-    int cuts;  // the tile axis that it steps along, or -1
+    int cuts;  // the axis that this loop cuts into tiles, or -1
   };
 
   int64_t start[kOperands];
@@ -38,16 +38,17 @@ struct Plan {
   Loop axes[3];                 // the planes, rows and columns, at their full lengths
   int64_t tile[3];
   int64_t tiles = 1, bytes;  // in all; bytes read and written
-  bool divisible;            // whether threads may share it: no byte lies in two tiles
+  bool parallel;             // whether threads may share the tiles: no byte lies in two of them
 
-  // With no stages, `direct` does it all. Otherwise a side that is not in runs goes through a buffer.
+  // With no stages, `direct` copies each tile. Stages need runs of adjacent elements, so a source that has
+  // none is gathered into a buffer, and such a destination is scattered from one.
   Move direct = nullptr, gather = nullptr, scatter = nullptr;
   bool gathers = false, scatters = false;
-  Step from_channel = nullptr;      // stands for the first stage and the gathering
-  PixelStep from_pixels = nullptr;  // converts all three rows of a tile at once
-  bool streams;                     // whether the destination is written past the caches
-  bool aligns = false;  // whether tiles are cut at cache lines: the source's for rows, else the destination's
-  bool flat = false;    // a tile is one run; otherwise each of its rows is
+  Converter from_channel = nullptr;      // replaces the gathering and the first stage
+  PixelConverter from_pixels = nullptr;  // converts all three rows of a tile at once
+  bool streams;                          // whether to write with non-temporal stores
+  bool aligns_tiles = false;      // whether tiles start at cache lines, in the source and the destination
+  bool flat = false;              // whether a whole tile is one run, rather than each of its rows
   bool varies[kMaxAffines] = {};  // whether the terms change within a run
   // Where each column lies in the source, if the columns stand for several short loops.
   SmallVector<int64_t, kMaxOffsets> offsets;

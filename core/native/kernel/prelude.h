@@ -1,4 +1,4 @@
-// What each isa_*.cpp includes before it turns its instructions on. Library code compiled after that
+// What each isa_*.cpp includes before it enables its instruction set. Library code compiled after that
 // point could be shared by the linker with a CPU that lacks them.
 #pragma once
 

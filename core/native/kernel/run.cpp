@@ -5,13 +5,13 @@
 #include <cstring>
 #include <memory>
 
-#include "floats.h"
+#include "float_mode.h"
 #include "threads.h"
 
 namespace tw::kernel {
 namespace {
 
-// A thread repays its waking from about this many bytes, read and written. See benchmarks/scaling.py.
+// Waking a thread pays from about this many bytes, read and written. See benchmarks/scaling.py.
 constexpr int64_t kBytesPerThread = 2 << 20;
 // Elements between two stages. Shorter blocks keep streamed writes and arithmetic going at the same time.
 constexpr int64_t kBlock = 512, kStreamedBlock = 256;
@@ -31,8 +31,8 @@ Scratch* thread_scratch() {
 
 // Writes the shift and the scale of each element of a tile.
 template <typename Float>
-void spell(const Affine& affine, int64_t first, const Plan& plan, int operand, const int64_t* length,
-           uint8_t* shift_bytes, uint8_t* scale_bytes) {
+void expand_terms(const Affine& affine, int64_t first, const Plan& plan, int operand, const int64_t* length,
+                  uint8_t* shift_bytes, uint8_t* scale_bytes) {
   auto *shifts = reinterpret_cast<Float*>(shift_bytes), *scales = reinterpret_cast<Float*>(scale_bytes);
   const int64_t plane = plan.axes[kPlanes].step[operand], row = plan.axes[kRows].step[operand];
   const int64_t column = plan.axes[kColumns].step[operand], columns = length[kColumns];
@@ -47,23 +47,23 @@ void spell(const Affine& affine, int64_t first, const Plan& plan, int operand, c
     }
 }
 
-// One thread's part in one run.
+// Copies one thread's share of the tiles.
 class Walker {
  public:
   Walker(const Pipeline& pipeline, const Plan& plan, const uint8_t* source, uint8_t* destination,
          Scratch& scratch)
       : pipeline_(pipeline), plan_(plan), source_(source), destination_(destination), scratch_(scratch) {
-    for (auto& key : spelled_) key[0] = -1;
+    for (auto& key : expanded_) key[0] = -1;
   }
 
   void walk(int64_t first, int64_t count) {
     const auto& outer = plan_.outer;
-    int64_t index[64], at[kOperands], length[3];  // each loop is 2 or longer, so 64 are more than can be
+    int64_t index[64], at[kOperands], length[3];  // 64 loops of length 2 would overflow the size
     std::copy_n(plan_.start, kOperands, at);
     std::copy_n(plan_.tile, 3, length);
     // All cuts of an axis move back by its skew, which shortens the first tile and lengthens the last.
     int64_t skew[3] = {};
-    if (plan_.aligns) {
+    if (plan_.aligns_tiles) {
       skew[kRows] = uintptr_t(source_ + at[kSource]) % 64 / plan_.axes[kRows].step[kSource];
       skew[kColumns] =
           uintptr_t(destination_ + at[kDestination]) % 64 / plan_.axes[kColumns].step[kDestination];
@@ -138,11 +138,11 @@ class Walker {
     Terms terms[kMaxAffines];
     terms[0] = {};  // for the stages that take none
     if (!plan_.flat && !plan_.streams && pipeline_.affines.empty() && pipeline_.stages.size() == 1) {
-      const Step step =
-          pipeline_.stages[0].step[false];  // on short rows, the rest would cost as much as this
+      // A plain cast. On short rows, convert_run would take as long as the cast itself.
+      const Converter cast = pipeline_.stages[0].convert[false];
       for (int64_t p = 0; p < planes; ++p)
         for (int64_t r = 0; r < rows; ++r)
-          step(in + p * box.from[kPlanes] + r * box.from[kRows],
+          cast(in + p * box.from[kPlanes] + r * box.from[kRows],
                out + p * box.to[kPlanes] + r * box.to[kRows], columns, terms[0]);
       return;
     }
@@ -173,12 +173,12 @@ class Walker {
     if (!plan_.flat || !plan_.varies[m])
       return {&affine.shifts[channel * affine.width()], &affine.scales[channel * affine.width()],
               affine.factor, false};
-    // Interleaved channels repeat from tile to tile, so they are spelled out once.
+    // Interleaved channels repeat from tile to tile, so their terms are expanded once.
     const int64_t key[4] = {channel, length[kPlanes], length[kRows], length[kColumns]};
-    if (channel != spelled_[m][0] || !std::equal(key, key + 4, spelled_[m])) {
-      const auto spell_out = affine.width() == 4 ? spell<float> : spell<double>;
-      spell_out(affine, channel, plan_, kFirstAffine + m, length, scratch_.shifts[m], scratch_.scales[m]);
-      std::copy_n(key, 4, spelled_[m]);
+    if (channel != expanded_[m][0] || !std::equal(key, key + 4, expanded_[m])) {
+      const auto expand = affine.width() == 4 ? expand_terms<float> : expand_terms<double>;
+      expand(affine, channel, plan_, kFirstAffine + m, length, scratch_.shifts[m], scratch_.scales[m]);
+      std::copy_n(key, 4, expanded_[m]);
     }
     return {scratch_.shifts[m], scratch_.scales[m], affine.factor, false};
   }
@@ -191,29 +191,30 @@ class Walker {
     const int64_t apart =
         plan_.from_channel ? plan_.axes[kColumns].step[kSource] : kWidth[pipeline_.source.kind];
     const bool past_caches = plan_.streams && !plan_.scatters && count * width >= 512;
-    const bool direct = past_caches && pipeline_.streams_itself && !(uintptr_t(out) & (width - 1));
-    const bool streams = past_caches && !direct;
-    // The elements before the first whole cache line go first, so that the others are streamed in whole
-    // lines.
+    // Either the stage streams its results, or they are streamed from a buffer.
+    const bool in_stage = past_caches && pipeline_.stage_streams && !(uintptr_t(out) & (width - 1));
+    const bool buffered = past_caches && !in_stage;
+    // The elements before the first whole cache line are a block of their own.
     const int64_t head = past_caches ? (-uintptr_t(out) % 64) >> __builtin_ctzll(width) : 0;
     if (past_caches) __builtin_prefetch(out + count * width - 1);  // a line that is written only in part
     for (int64_t done = 0, size; done < count; done += size) {
       const int64_t left = count - done;
-      terms[0].streams = direct && done >= head && left >= kStreamedGroup;
+      terms[0].streams = in_stage && done >= head && left >= kStreamedGroup;
       size = done < head         ? head
              : terms[0].streams  ? left - left % kStreamedGroup
-             : streams           ? std::min(left, kStreamedBlock)
+             : buffered          ? std::min(left, kStreamedBlock)
              : stages.size() > 1 ? std::min(left, kBlock)
                                  : left;
       const uint8_t* from = in + done * apart;
       for (size_t i = 0; i < stages.size(); ++i) {
-        uint8_t* to = i + 1 < stages.size() || streams ? scratch_.between[i % 2] : out + done * width;
-        const Step step = i == 0 && plan_.from_channel ? plan_.from_channel
-                                                       : stages[i].step[plan_.varies[stages[i].affine]];
-        step(from, to, size, terms[stages[i].affine]);
+        uint8_t* to = i + 1 < stages.size() || buffered ? scratch_.between[i % 2] : out + done * width;
+        const Converter converter = i == 0 && plan_.from_channel
+                                        ? plan_.from_channel
+                                        : stages[i].convert[plan_.varies[stages[i].affine]];
+        converter(from, to, size, terms[stages[i].affine]);
         from = to;
       }
-      if (streams) pipeline_.loops->stream(from, out + done * width, size * width);
+      if (buffered) pipeline_.loops->stream(from, out + done * width, size * width);
       for (size_t m = 0; m < pipeline_.affines.size(); ++m) {
         const int64_t bytes = plan_.varies[m] ? size * pipeline_.affines[m].width() : 0;
         terms[m].shift = static_cast<const uint8_t*>(terms[m].shift) + bytes;
@@ -227,7 +228,7 @@ class Walker {
   const uint8_t* source_;
   uint8_t* destination_;
   Scratch& scratch_;
-  int64_t spelled_[kMaxAffines][4];
+  int64_t expanded_[kMaxAffines][4];
 };
 
 }  // namespace
@@ -235,19 +236,19 @@ class Walker {
 void run(const Pipeline& pipeline, const Plan& plan, const uint8_t* source, uint8_t* destination) {
   Scratch* own = thread_scratch();
   if (!own) throw std::bad_alloc();
-  const int64_t worthwhile = plan.divisible ? std::min(plan.bytes / kBytesPerThread, plan.tiles) : 1;
+  const int64_t worthwhile = plan.parallel ? std::min(plan.bytes / kBytesPerThread, plan.tiles) : 1;
   const int64_t threads = worthwhile > 1 ? std::min<int64_t>(worthwhile, thread_count()) : 1;
   if (threads == 1) {
-    StandardFloats standard;
+    DefaultFloatMode float_mode;
     return Walker(pipeline, plan, source, destination, *own).walk(0, plan.tiles);
   }
-  // Shares shrink as the work runs out: long ones keep threads on pages of their own, and short ones
-  // let a thread that started late, or lost its core, hold nobody up.
+  // Shares shrink as the work runs out: long ones keep threads on separate pages, and short ones keep
+  // a thread that started late, or lost its core, from delaying the end.
   std::atomic<int64_t> next = 0;
-  share(static_cast<int>(threads) - 1, [&] {
+  run_on_threads(static_cast<int>(threads) - 1, [&] {
     Scratch* scratch = thread_scratch();
     if (!scratch) return;
-    StandardFloats standard;
+    DefaultFloatMode float_mode;
     Walker walker(pipeline, plan, source, destination, *scratch);
     for (int64_t first = next; first < plan.tiles;) {
       const int64_t count = std::max<int64_t>((plan.tiles - first) / (2 * threads), 1);

@@ -2,17 +2,17 @@
 #pragma once
 
 #include "moves.h"
-#include "steps.h"
+#include "converters.h"
 
 namespace tw::kernel {
 namespace {
 
 template <typename From, typename To>
-constexpr Step kCast = apply<From, To, convert<To, From>>;
+constexpr Converter kCast = apply<From, To, convert<To, From>>;
 
 // Wrapping does not depend on the target's sign, nor narrowing on the source's: such casts share a loop.
 template <typename From, typename To>
-constexpr Step shared_cast() {
+constexpr Converter shared_cast() {
   if constexpr (std::is_same_v<From, Bool> && std::is_integral_v<To>)
     return kCast<From, std::make_unsigned_t<To>>;
   else if constexpr (std::is_integral_v<From> && std::is_same_v<To, Bool>)
@@ -26,7 +26,7 @@ constexpr Step shared_cast() {
 }
 
 template <typename From, typename... To>
-void add_casts_from(Step* row) {
+void add_casts_from(Converter* row) {
   ((*row++ = shared_cast<From, To>()), ...);
 }
 
@@ -45,7 +45,7 @@ void add_narrow_float(Loops& loops, Kind kind) {
 template <int kBits>
 void add_sub_byte(Loops& loops, Kind signed_kind, Kind unsigned_kind) {
   constexpr int kCodes = 1 << kBits;
-  constexpr Step kLowBits = apply<uint8_t, uint8_t, low_bits<kBits>>;
+  constexpr Converter kLowBits = apply<uint8_t, uint8_t, low_bits<kBits>>;
   loops.cast[signed_kind][kInt8] = apply<uint8_t, uint8_t, extend_sign<kBits>>;
   loops.cast[unsigned_kind][kInt8] = kLowBits;
   loops.clamp[signed_kind] = apply<int8_t, uint8_t, clamp<-kCodes / 2, kCodes / 2 - 1>>;
@@ -125,7 +125,7 @@ Loops make_loops(const char* name) {
   loops.to_odd[kUInt64] = apply<uint64_t, double, formats::integer_to_odd<double, uint64_t>>;
   loops.to_odd[kFloat64] = apply<double, float, formats::double_to_odd>;
 
-  // The usual ends are fused with their cast.
+  // The common sources and destinations get one loop for both the cast and the arithmetic.
   loops.cast[kInt32][kBFloat16] = through_floats<OddInt32, kCastOnly, BFloat16>;
   add_small_integer<int8_t>(loops, kInt8);
   add_small_integer<uint8_t>(loops, kUInt8);

@@ -18,7 +18,7 @@ std::atomic<int> wanted_threads = 0, cpu_quota = 1;
 
 class Pool {
  public:
-  void share(int helpers, const std::function<void()>& work) {
+  void run_on_threads(int helpers, const std::function<void()>& work) {
     std::unique_lock lock(mutex_);
     if (work_) {  // another caller has the pool
       lock.unlock();
@@ -97,6 +97,6 @@ int thread_count() {
   return wanted ? wanted : std::min<int>(usable_cpus(), cpu_quota);
 }
 
-void share(int helpers, const std::function<void()>& work) { pool->share(helpers, work); }
+void run_on_threads(int helpers, const std::function<void()>& work) { pool->run_on_threads(helpers, work); }
 
 }  // namespace tw::kernel

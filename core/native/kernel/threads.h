@@ -10,7 +10,7 @@ void set_thread_count(int wanted, int quota);
 int thread_count();
 
 // Calls `work` on this thread and on up to `helpers` others, and returns when all calls have.
-// Helpers that are busy or slow to wake are done without, so one call must be able to do all the work.
-void share(int helpers, const std::function<void()>& work);
+// A helper that is busy or slow to wake is skipped, so one call must be able to do all the work.
+void run_on_threads(int helpers, const std::function<void()>& work);
 
 }  // namespace tw::kernel

@@ -40,7 +40,7 @@ TW_INLINE void transpose_runs(Vector* vectors) {
   }
 }
 
-// First within 16-byte lanes and then across them, as x86 has single instructions for only those.
+// Transposes within 16-byte lanes and then across them: x86 has single instructions for only those two.
 // `columns` is the step between the source's columns, or a list of their offsets.
 template <typename T, int kSide, typename Columns>
 TW_INLINE void transpose_block(const uint8_t* from, Columns columns, uint8_t* to, int64_t to_step,

@@ -48,7 +48,7 @@ class _Device:
 
 
 class _Allocation:
-    """As in CuPy's pool, it may be reused at once on the stream that allocated it."""
+    """As in CuPy's pool, a block may be reused at once on the stream that allocated it."""
 
     def __init__(self, size):
         self.stream, self.context = (

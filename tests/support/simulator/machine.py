@@ -23,7 +23,7 @@ class Fault(Exception):
 
 
 class Block:
-    """Its addresses are never reused. It ends near a page that is never readable."""
+    """An allocation. Its addresses are never reused, and it ends near a page that is never readable."""
 
     def __init__(self, size, device):
         self.size, self.device, self.freed = size, device, False

@@ -8,25 +8,26 @@
 
 namespace tw::kernel {
 
-// A thread may flush subnormals to zero, as after torch.set_flush_denormal. The results must not.
-class StandardFloats {
+// Sets the default rounding and subnormal handling for a scope. A thread may have changed them, as
+// torch.set_flush_denormal does, and results must not depend on that.
+class DefaultFloatMode {
 #ifdef __x86_64__
   static constexpr unsigned kStandard = 0x1f80, kFlags = 0x3f;
   const unsigned saved_ = _mm_getcsr();
 
  public:
-  StandardFloats() {
+  DefaultFloatMode() {
     if ((saved_ & ~kFlags) != kStandard) _mm_setcsr(kStandard);
   }
-  ~StandardFloats() {
+  ~DefaultFloatMode() {
     if ((saved_ & ~kFlags) != kStandard) _mm_setcsr(saved_);
   }
 #else
   std::fenv_t saved_;
 
  public:
-  StandardFloats() { std::fegetenv(&saved_), std::fesetenv(FE_DFL_ENV); }
-  ~StandardFloats() { std::fesetenv(&saved_); }
+  DefaultFloatMode() { std::fegetenv(&saved_), std::fesetenv(FE_DFL_ENV); }
+  ~DefaultFloatMode() { std::fesetenv(&saved_); }
 #endif
 };
 

@@ -3,18 +3,18 @@
 
 #include "codecs.h"
 
-#define TW_STEP(name)                                                             \
+#define TW_CONVERTER(name)                                                        \
   void name(const uint8_t* __restrict in, uint8_t* __restrict out, int64_t count, \
             [[maybe_unused]] const Terms& terms)
 
 namespace tw::kernel {
 namespace {
 
-// The last group steps back over the one before it: a scalar tail would cost as much as a short run.
+// The last group overlaps the one before it: a scalar tail would cost as much as a short run.
 template <typename From, typename To, To (*kFunction)(From)>
-TW_STEP(apply) {
+TW_CONVERTER(apply) {
   constexpr int64_t kGroup = TW_VECTOR_BYTES;
-  // The second steps back to where the stores are aligned.
+  // The second group overlaps the first, so that the stores from there on are aligned.
   const int64_t skew = count > 4 * kGroup ? uintptr_t(out) % TW_VECTOR_BYTES / sizeof(To) : 0;
   for (int64_t next = -skew; count >= kGroup && next < count; next += kGroup) {
     const int64_t first = std::clamp<int64_t>(next, 0, count - kGroup);
@@ -24,15 +24,15 @@ TW_STEP(apply) {
   for (int64_t i = 0; count < kGroup && i < count; ++i) store(out, i, kFunction(load<From>(in, i)));
 }
 
-// A real step on each part of complex elements.
-template <Step kStep>
-TW_STEP(on_parts) {
-  kStep(in, out, 2 * count, terms);
+// Applies a converter of real numbers to both parts of complex elements.
+template <Converter kConverter>
+TW_CONVERTER(on_parts) {
+  kConverter(in, out, 2 * count, terms);
 }
 
 #if TW_VECTOR_BYTES > 16
-// No compiler finds F16C's instructions by itself.
-TW_STEP(decode_float16) {
+// Compilers do not emit F16C's instructions without intrinsics.
+TW_CONVERTER(decode_float16) {
   int64_t i = 0;
 #if TW_VECTOR_BYTES == 64
   for (; i + 16 <= count; i += 16)
@@ -43,7 +43,7 @@ TW_STEP(decode_float16) {
   for (; i < count; ++i) store(out, i, _cvtsh_ss(load<uint16_t>(in, i)));
 }
 
-TW_STEP(encode_float16) {
+TW_CONVERTER(encode_float16) {
   int64_t i = 0;
 #if TW_VECTOR_BYTES == 64
   for (; i + 16 <= count; i += 16) {
@@ -86,7 +86,7 @@ TW_INLINE T swapped(T value) {
 }
 
 template <typename Part>
-TW_STEP(conjugate) {
+TW_CONVERTER(conjugate) {
   for (int64_t i = 0; i < count; ++i) {
     store(out, 2 * i, load<Part>(in, 2 * i));
     store(out, 2 * i + 1, -load<Part>(in, 2 * i + 1));
@@ -94,7 +94,7 @@ TW_STEP(conjugate) {
 }
 
 template <typename Part>
-TW_STEP(to_complex) {
+TW_CONVERTER(to_complex) {
   for (int64_t i = 0; i < count; ++i) {
     store(out, 2 * i, load<Part>(in, i));
     store(out, 2 * i + 1, Part{0});
@@ -102,17 +102,18 @@ TW_STEP(to_complex) {
 }
 
 template <typename Part>
-TW_STEP(complex_to_bool) {
+TW_CONVERTER(complex_to_bool) {
   for (int64_t i = 0; i < count; ++i)
     out[i] = int{load<Part>(in, 2 * i) != 0} | (load<Part>(in, 2 * i + 1) != 0);
 }
 
+// To the nearest whole number, ties to even.
 TW_INLINE Floats rounded(Floats value) {
   const Floats sign = Floats(Bits(value) & 0x80000000), magic = Floats(Bits(sign) | Bits(splat(0x1p23f)));
   return Floats(Bits(value) ^ Bits(sign)) < 0x1p23f ? value + magic - magic : value;
 }
 
-// The Operation of a step that only casts.
+// The Operation of a converter that only casts.
 constexpr Operation kCastOnly = kOperations;
 
 // Quotients are correctly rounded, so the bits are those of ONNX and of NumPy.
@@ -134,7 +135,7 @@ TW_INLINE void convert_group(const uint8_t* in, uint8_t* out, const void* shifts
   decltype(Out::encode(shift)) results[4];
 #pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) {
-    // So much arithmetic between two accesses leaves too few of them under way.
+    // With this much arithmetic between loads, the CPU starts too few of them early enough.
     if (std::is_same_v<In, Float32> && i * TW_VECTOR_BYTES % 64 == 0)
       prefetch(in, 2048 + i * TW_VECTOR_BYTES);
     if (kStreams && !std::is_same_v<In, Float32> && i == 0) prefetch(in, 8192);
@@ -147,10 +148,10 @@ TW_INLINE void convert_group(const uint8_t* in, uint8_t* out, const void* shifts
   if constexpr (kStreams) stream_vectors<sizeof bytes>(bytes, out);
 }
 
-// Decodes, computes and encodes in float32 lanes. The last group steps back over the one before it,
-// or is padded, so that every element takes the same instructions.
+// Decodes, computes and encodes in float32 lanes. The last group overlaps the one before it,
+// and a short run is padded, so that every element takes the same instructions.
 template <typename In, Operation kOperation, typename Out, bool kEach = false>
-TW_STEP(through_floats) {
+TW_CONVERTER(through_floats) {
   constexpr int64_t kGroup = 4 * kLanes, kIn = sizeof(typename In::Raw), kOut = sizeof(typename Out::Raw);
   constexpr bool kComputes = kOperation != kCastOnly;
   const auto *shifts = static_cast<const float*>(terms.shift),
@@ -205,7 +206,7 @@ void normalize_pixels(const uint8_t* in, uint8_t* out, int64_t count, int64_t pi
 #endif
 
 #ifdef TW_X86
-// x86 converts NaN and what is too large to the smallest integer. Compilers mend that slowly.
+// x86 converts NaN and what is too large to the smallest integer. A compiler's code to correct that is slow.
 TW_INLINE Ints load_truncated(const uint8_t* in, float) {
   const Floats values = load<Floats>(in);
   return (Ints(TW_X86(cvttps_epi32)(values)) ^ (values >= 0x1p31f)) & (values == values);
@@ -228,7 +229,7 @@ TW_INLINE Ints load_truncated(const uint8_t* in, double) {
 }
 
 template <typename Float, typename To>
-TW_STEP(truncate) {
+TW_CONVERTER(truncate) {
   constexpr int64_t kGroup = 4 * kLanes;
   constexpr int32_t kLow = std::numeric_limits<To>::min(), kHigh = std::numeric_limits<To>::max();
   for (int64_t next = 0; count >= kGroup && next < count; next += kGroup) {
@@ -247,12 +248,12 @@ TW_STEP(truncate) {
 #endif
 
 template <typename Format>
-constexpr Step kDecode = through_floats<Format, kCastOnly, Float32>;
+constexpr Converter kDecode = through_floats<Format, kCastOnly, Float32>;
 template <typename Format>
-constexpr Step kEncode = through_floats<Float32, kCastOnly, Format>;
+constexpr Converter kEncode = through_floats<Float32, kCastOnly, Format>;
 
 template <bool kEach>
-TW_STEP(normalize_doubles) {
+TW_CONVERTER(normalize_doubles) {
   const auto *shifts = static_cast<const double*>(terms.shift),
              *scales = static_cast<const double*>(terms.scale);
   const double factor = terms.factor;
