@@ -46,7 +46,7 @@ def require(driver_major: int) -> None:
 
 @cache
 def compiled(variant: Variant, architecture: int, form: str = "CUBIN") -> bytes:
-    """It needs no GPU. A cubin, unlike PTX, loads on any driver of the same major release."""
+    """Compiling needs no GPU. A cubin, unlike PTX, loads on any driver of the same major release."""
     options = [
         f"--gpu-architecture={'sm' if form == 'CUBIN' else 'compute'}_{architecture}",
         "--std=c++17",
@@ -55,7 +55,8 @@ def compiled(variant: Variant, architecture: int, form: str = "CUBIN") -> bytes:
         *(f"-DTW_{name.upper()}={value}" for name, value in variant._asdict().items()),
     ]
     source = files(__package__).joinpath("convert.cu").read_bytes()
-    program = call(nvrtc.nvrtcCreateProgram, source, b"convert.cu", 0, [], [])
+    header = (files("tensorway.core") / "native" / "kernel" / "float_formats.h").read_bytes()
+    program = call(nvrtc.nvrtcCreateProgram, source, b"convert.cu", 1, [header], [b"float_formats.h"])
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), [each.encode() for each in options])[0]:
             log = _fetched(program, "ProgramLog").decode(errors="replace").strip("\0\n")
@@ -66,7 +67,7 @@ def compiled(variant: Variant, architecture: int, form: str = "CUBIN") -> bytes:
 
 
 def _fetched(program: object, what: str) -> bytes:
-    # cuda-bindings fills a bytes object in place, so it must be one that nothing shares.
+    # cuda-bindings fills a bytes object in place, so the object must be new and unshared.
     data = bytes(bytearray(call(getattr(nvrtc, f"nvrtcGet{what}Size"), program) + 2))
     call(getattr(nvrtc, f"nvrtcGet{what}"), program, data)
     return data[:-2]

@@ -6,7 +6,7 @@
 namespace tw::kernel {
 namespace {
 
-struct Wide {
+struct Bytes16 {
   uint64_t halves[2];
 };
 
@@ -19,9 +19,9 @@ void planes(const uint8_t* from, uint8_t* to, const Box& given) {
     kPlane(from + p * box.from[kPlanes], to + p * box.to[kPlanes], box);
 }
 
-// Any steps, an element at a time. A short innermost loop would be all overhead, so the longest goes there.
+// Any steps, an element at a time. A short innermost loop would be all overhead, so a longer one replaces it.
 template <typename T>
-void each(const uint8_t* from, uint8_t* to, const Box& box) {
+void elementwise(const uint8_t* from, uint8_t* to, const Box& box) {
   int outer = kPlanes, middle = kRows, inner = kColumns;
   if (box.length[inner] < 8 && box.length[middle] > box.length[inner]) std::swap(middle, inner);
   if (box.length[inner] < 8 && box.length[outer] > box.length[inner]) std::swap(outer, inner);
@@ -38,7 +38,7 @@ void each(const uint8_t* from, uint8_t* to, const Box& box) {
 void stream(const uint8_t* from, uint8_t* to, int64_t bytes) {
   int64_t at = std::min<int64_t>(-uintptr_t(to) % 64, bytes);
   if (at) __builtin_memcpy(to, from, at);
-  for (; at + 64 <= bytes; at += 64) stream_line(from + at, to + at);
+  for (; at + 64 <= bytes; at += 64) stream_vectors<64>(from + at, to + at);
   if (at < bytes) __builtin_memcpy(to + at, from + at, bytes - at);
 }
 
@@ -69,7 +69,7 @@ TW_INLINE void whole_rows(const uint8_t* from, uint8_t* to, Box box) {
 
 // Rows whose elements lie kApart elements from each other in the source.
 template <typename T, int kApart>
-TW_INLINE void spaced(const uint8_t* from, uint8_t* to, Box box) {
+TW_INLINE void strided_rows(const uint8_t* from, uint8_t* to, Box box) {
   for (int64_t r = 0; r < box.length[kRows]; ++r) {
     const uint8_t* __restrict in = from + r * box.from[kRows];
     uint8_t* __restrict out = to + r * box.to[kRows];
@@ -78,13 +78,13 @@ TW_INLINE void spaced(const uint8_t* from, uint8_t* to, Box box) {
 }
 
 template <typename T>
-TW_INLINE void listed(const uint8_t* from, uint8_t* to, Box box) {
+TW_INLINE void listed_columns(const uint8_t* from, uint8_t* to, Box box) {
   for (int64_t r = 0; r < box.length[kRows]; ++r)
     for (int64_t i = 0; i < box.length[kColumns]; ++i)
       store(to + r * box.to[kRows], i, load<T>(from + r * box.from[kRows] + box.offsets[i]));
 }
 
-// Pixels of kPixel elements into kChannels rows.
+// Splits pixels of kPixel elements into kChannels rows.
 template <typename T, int kChannels, int kPixel>
 TW_INLINE void split(const uint8_t* from, uint8_t* to, Box box) {
   TW_INDEPENDENT
@@ -92,7 +92,7 @@ TW_INLINE void split(const uint8_t* from, uint8_t* to, Box box) {
     for (int c = 0; c < kChannels; ++c) store(to + c * box.to[kRows], i, load<T>(from, i * kPixel + c));
 }
 
-// kChannels runs into pixels.
+// Interleaves kChannels runs into pixels.
 template <typename T, int kChannels>
 TW_INLINE void merge(const uint8_t* from, uint8_t* to, Box box) {
   TW_INDEPENDENT
@@ -102,8 +102,8 @@ TW_INLINE void merge(const uint8_t* from, uint8_t* to, Box box) {
 }
 
 // The columns from `first` to `last`, in strips that fill one cache line of each destination row.
-// A last block steps back over the one before it rather than end in a scalar tail.
-template <typename T, int kSide, bool kStreams>
+// The last block overlaps the one before it rather than end in a scalar tail.
+template <typename T, int kSide>
 void transpose_strips(const uint8_t* from, uint8_t* to, Box box, int64_t first, int64_t last) {
   constexpr int64_t kSize = sizeof(T), kStrip = 64 / kSize, kAhead = 256 / kSize;
   const int64_t rows = box.length[kRows], step = box.from[kColumns];
@@ -111,32 +111,105 @@ void transpose_strips(const uint8_t* from, uint8_t* to, Box box, int64_t first, 
   for (int64_t strip = first; strip < last; strip += kStrip)
     for (int64_t row = 0; row < rows; row += kSide) {
       const int64_t r = std::min(row, last_row);
-      // The CPU follows too few streams to fetch all of these by itself.
+      // The CPU's prefetcher cannot follow this many columns at once.
       const int64_t ahead =
           row + kAhead < rows ? kAhead * kSize : kStrip * step + (std::min(kAhead, rows) - rows) * kSize;
-      alignas(64) uint8_t lines[kSide][64];
       for (int64_t column = strip; column < strip + kStrip && column < last; column += kSide) {
         const int64_t c = std::min(column, last_column);
         const uint8_t* in = from + r * kSize + c * step;
-        if (row % kStrip == 0 && (kStreams || row + kAhead < rows || strip + 2 * kStrip <= last))
+        if (row % kStrip == 0 && (row + kAhead < rows || strip + 2 * kStrip <= last))
           for (int i = 0; i < kSide; ++i)
             __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(in) + i * step + ahead), 0, 2);
-        if constexpr (kStreams)
-          transpose_block<T, kSide>(in, step, lines[0] + (column - strip) * kSize, 64);
-        else
-          transpose_block<T, kSide>(in, step, to + r * box.to[kRows] + c * kSize, box.to[kRows]);
+        transpose_block<T, kSide>(in, step, to + r * box.to[kRows] + c * kSize, box.to[kRows]);
       }
-      for (int i = 0; kStreams && i < kSide; ++i)
-        stream_line(lines[i], to + (r + i) * box.to[kRows] + strip * kSize);
     }
 }
 
+// The source columns that fill one or two cache lines of each destination row.
+struct Strip {
+  int64_t start;           // in the plane; a strip that is only prefetched may lie outside it
+  const int64_t* offsets;  // of each column from the start, for two lines
+};
+
+// Transposes a strip and streams it. The prefetches run ahead along the columns, and on into `next`.
+template <typename T, int kSide, int kLines>
+void stream_strip(const uint8_t* from, Strip strip, Strip next, uint8_t* to, const Box& box, int64_t rows) {
+  constexpr int64_t kSize = sizeof(T), kLine = 64 / kSize;
+  const int64_t step = box.from[kColumns], pitch = box.to[kRows];
+  // Short columns that follow each other, such as pixels, are one run, which is best prefetched in order.
+  const bool in_order = step == box.length[kRows] * kSize && step <= 2048;
+  const int64_t beyond = strip.start + kLines * kLine * step + 4096;
+  const int64_t span = (rows + kLine - 1) / kLine * 64, lead = std::min<int64_t>(384, span);
+  alignas(64) uint8_t lines[kSide][kLines][64];
+  for (int64_t row = 0; row < rows; row += kSide) {
+    const int64_t r = std::min(row, rows - kSide), ahead = row / kLine * 64 + lead;
+    const int64_t fetch = ahead < span ? strip.start + ahead : next.start + ahead - span;
+    const int64_t* fetched = (ahead < span ? strip.offsets : next.offsets) + row % kLine;
+#pragma GCC unroll 1
+    for (int line = 0; line < kLines; ++line) {
+      if (in_order) {
+#pragma GCC unroll 16
+        for (int i = 0; i < kSide; ++i) prefetch(from, beyond + (row * kLines + line * kSide + i) * 64);
+      } else {
+#pragma GCC unroll 16
+        for (int i = 0; i < kSide; ++i) prefetch(from, fetch + fetched[line * kLine + i]);
+      }
+      for (int64_t c = 0; c < kLine; c += kSide)
+        transpose_block<T, kSide>(from + strip.start + r * kSize, strip.offsets + line * kLine + c,
+                                  lines[0][line] + c * kSize, 64 * kLines);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kSide; ++i)
+      for (int line = 0; line < kLines; ++line)
+        stream_vectors<64>(lines[i][line], to + (r + i) * pitch + line * 64);
+  }
+}
+
+// A plane whose destination rows all start at the same place in a cache line. Whole lines are streamed.
+template <typename T, int kSide>
+void transpose_streamed(const uint8_t* from, uint8_t* to, Box box) {
+  constexpr int64_t kSize = sizeof(T), kLine = 64 / kSize;
+  const int64_t rows = box.length[kRows], columns = box.length[kColumns];
+  const int64_t step = box.from[kColumns], pitch = box.to[kRows];
+  const int64_t first = std::min<int64_t>(-uintptr_t(to) % 64 / kSize, columns);
+  const int64_t last = first + (columns - first) / kLine * kLine;
+  // If the rows are adjacent, the end of each and the start of the next make one more whole line.
+  const bool adjacent = pitch == columns * kSize, wraps = adjacent && first && rows > kSide;
+  int64_t straight[2 * kLine], wrapped[2 * kLine];
+  for (int64_t i = 0; i < 2 * kLine; ++i) {
+    const int64_t c = last + i % kLine;
+    straight[i] = i * step;
+    wrapped[i] = c < columns ? c * step : (c - columns) * step + kSize;
+  }
+  const auto strip_at = [&](int64_t c) { return c < last ? Strip{c * step, straight} : Strip{0, wrapped}; };
+  // The next tile most likely goes on where this one ends in the destination.
+  Strip following = strip_at(first);
+  following.start += adjacent ? rows * kSize : columns * step;
+  // Memory takes distant lines faster in pairs. For narrow elements a pair has too many source columns.
+  constexpr int kPair = kSize >= 4 ? 2 : 1;
+  for (int64_t c = first, end; c < last; c = end) {
+    const bool pair = pitch >= 1024 && c + kPair * kLine <= last;
+    end = c + (pair ? kPair : 1) * kLine;
+    const auto move = pair ? stream_strip<T, kSide, kPair> : stream_strip<T, kSide, 1>;
+    move(from, strip_at(c), end < last || wraps ? strip_at(end) : following, to + c * kSize, box, rows);
+  }
+  if (wraps) {
+    stream_strip<T, kSide, 1>(from, strip_at(last), following, to + last * kSize, box, rows - 1);
+    for (int64_t c = 0; c < first; ++c) store(to, c, load<T>(from + c * step));
+    for (int64_t c = last; c < columns; ++c)
+      store(to + (rows - 1) * pitch, c, load<T>(from + c * step, rows - 1));
+  } else {
+    transpose_strips<T, kSide>(from, to, box, 0, first);
+    transpose_strips<T, kSide>(from, to, box, last, columns);
+  }
+}
+
 // Elements too wide to shuffle, in the same strips.
-TW_INLINE void transpose_wide(const uint8_t* from, uint8_t* to, Box box) {
+TW_INLINE void transpose_bytes16(const uint8_t* from, uint8_t* to, Box box) {
   for (int64_t strip = 0; strip < box.length[kColumns]; strip += 8)
     for (int64_t r = 0; r < box.length[kRows]; ++r)
       for (int64_t c = strip; c < std::min(strip + 8, box.length[kColumns]); ++c)
-        store(to + r * box.to[kRows], c, load<Wide>(from + c * box.from[kColumns], r));
+        store(to + r * box.to[kRows], c, load<Bytes16>(from + c * box.from[kColumns], r));
 }
 
 template <typename T, int kSide>
@@ -153,10 +226,10 @@ void transpose_short(const uint8_t* from, uint8_t* to, Box box) {
 
 template <typename T, int kSide, bool kMayStream = true>
 void transpose(const uint8_t* from, uint8_t* to, const Box& box) {
-  const int64_t columns = box.length[kColumns], size = sizeof(T), strip = 64 / size;
+  const int64_t columns = box.length[kColumns], size = sizeof(T);
   const int64_t rows = box.length[kRows];
   if (rows < kSide && 2 * rows > kSide && box.from[kColumns] >= rows * size && columns > kSide) {
-    // Pixels of a few channels: a block reads on into the next pixel, so the last ones are left over.
+    // Pixels of a few channels: a block reads into the next pixel, so the last pixels are copied singly.
     const Box whole = box;
     const int64_t done = (columns - 1) / kSide * kSide, step = box.from[kColumns];
     for (int64_t p = 0; p < whole.length[kPlanes]; ++p)
@@ -165,11 +238,11 @@ void transpose(const uint8_t* from, uint8_t* to, const Box& box) {
                                   to + p * whole.to[kPlanes] + c * size, whole.to[kRows], rows);
     Box rest = box;
     rest.length[kColumns] -= done;
-    return each<T>(from + done * step, to + done * size, rest);
+    return elementwise<T>(from + done * step, to + done * size, rest);
   }
   if (rows < kSide || columns < kSide) {
     if constexpr (kSide > 4) return transpose<T, kSide / 2, false>(from, to, box);
-    return each<T>(from, to, box);
+    return elementwise<T>(from, to, box);
   }
   for (int64_t p = 0; p < box.length[kPlanes]; ++p) {
     const uint8_t* in = from + p * box.from[kPlanes];
@@ -178,16 +251,12 @@ void transpose(const uint8_t* from, uint8_t* to, const Box& box) {
       transpose_short<T, kSide>(in, out, box);
       continue;
     }
-    int64_t first = 0, last = 0;  // the columns that are whole lines in every row
-    if constexpr (kMayStream) {
+    if constexpr (kMayStream)
       if (box.streams && box.to[kRows] % 64 == 0 && uintptr_t(out) % size == 0) {
-        first = std::min<int64_t>(-uintptr_t(out) % 64 / size, columns);
-        last = first + (columns - first) / strip * strip;
-        transpose_strips<T, kSide, true>(in, out, box, first, last);
+        transpose_streamed<T, kSide>(in, out, box);
+        continue;
       }
-    }
-    if (first) transpose_strips<T, kSide, false>(in, out, box, 0, first);
-    if (last < columns) transpose_strips<T, kSide, false>(in, out, box, last, columns);
+    transpose_strips<T, kSide>(in, out, box, 0, columns);
   }
 }
 
@@ -210,7 +279,7 @@ void shuffle(const uint8_t* from, uint8_t* to, const Box& given) {
     for (int64_t c = 0; c < box.length[kColumns]; ++c)
       for (int64_t b = 0; b < kSize; b += kUnit)
         picks[at++] = (r * step + c * box.from[kColumns] + b - lowest) / kUnit;
-  // A vector reaches past its group, so the pixels at both ends are left to `each`.
+  // A vector reaches past its group, so the pixels at both ends are left to `elementwise`.
   const int64_t margin = kBytes / std::min(pixel, std::abs(step)) + 2;
   const int64_t first = step < 0 ? std::min(margin, box.length[kRows]) : 0;
   int64_t r = first;
@@ -226,12 +295,12 @@ void shuffle(const uint8_t* from, uint8_t* to, const Box& given) {
     }
   Box end = box;
   end.length[kRows] = first;
-  each<T>(from, to, end);
+  elementwise<T>(from, to, end);
   end.length[kRows] = box.length[kRows] - r;
-  if (end.length[kRows]) each<T>(from + r * step, to + r * pixel, end);
+  if (end.length[kRows]) elementwise<T>(from + r * step, to + r * pixel, end);
 }
 
-// With the widest shuffle that the CPU has for such elements.
+// The widest shuffle that the CPU has for such elements, or null if the pixels do not fit in one.
 template <typename T>
 Move choose_shuffle(const Box& box) {
   constexpr int64_t kUnit = sizeof(T) >= 4 && TW_VECTOR_BYTES > 16    ? 4
@@ -261,8 +330,8 @@ template <typename T>
 Move choose(const Box& box) {
   constexpr int64_t kSize = sizeof(T);
   const int64_t rows = box.length[kRows], columns = box.length[kColumns], step = box.from[kColumns];
-  if (box.offsets) return planes<listed<T>>;
-  if (box.to[kColumns] != kSize) return each<T>;
+  if (box.offsets) return planes<listed_columns<T>>;
+  if (box.to[kColumns] != kSize) return elementwise<T>;
   if constexpr (kSize <= 8) {
     const bool dense = box.to[kRows] == columns * kSize,
                transposed = box.from[kRows] == kSize && step != kSize;
@@ -278,14 +347,15 @@ Move choose(const Box& box) {
 #ifdef TW_HAS_BYTE_SHUFFLE
     if (Move move = dense ? choose_shuffle<T>(box) : nullptr) return move;
 #endif
-    if (columns >= 16 && step == 0) return planes<spaced<T, 0>>;
-    if (columns >= 16 && step == -kSize) return planes<spaced<T, -1>>;
-    if (columns >= 16 && step == 2 * kSize) return planes<spaced<T, 2>>;
-    if (columns >= 16 && step == 3 * kSize) return planes<spaced<T, 3>>;
-    if (columns >= 16 && step == 4 * kSize) return planes<spaced<T, 4>>;
+    if (columns >= 16 && step == 0) return planes<strided_rows<T, 0>>;
+    if (columns >= 16 && step == -kSize) return planes<strided_rows<T, -1>>;
+    if (columns >= 16 && step == 2 * kSize) return planes<strided_rows<T, 2>>;
+    if (columns >= 16 && step == 3 * kSize) return planes<strided_rows<T, 3>>;
+    if (columns >= 16 && step == 4 * kSize) return planes<strided_rows<T, 4>>;
   }
-  if (kSize == 16 && box.from[kRows] == kSize && step != kSize && columns >= 8) return planes<transpose_wide>;
-  return step == kSize ? choose_rows(columns * kSize) : each<T>;
+  if (kSize == 16 && box.from[kRows] == kSize && step != kSize && columns >= 8)
+    return planes<transpose_bytes16>;
+  return step == kSize ? choose_rows(columns * kSize) : elementwise<T>;
 }
 
 Move choose_move(int width, const Box& box) {
@@ -299,7 +369,7 @@ Move choose_move(int width, const Box& box) {
     case 8:
       return choose<uint64_t>(box);
     default:
-      return choose<Wide>(box);
+      return choose<Bytes16>(box);
   }
 }
 

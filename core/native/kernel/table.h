@@ -2,17 +2,17 @@
 #pragma once
 
 #include "moves.h"
-#include "steps.h"
+#include "converters.h"
 
 namespace tw::kernel {
 namespace {
 
 template <typename From, typename To>
-constexpr Step kCast = apply<From, To, convert<To, From>>;
+constexpr Converter kCast = apply<From, To, convert<To, From>>;
 
 // Wrapping does not depend on the target's sign, nor narrowing on the source's: such casts share a loop.
 template <typename From, typename To>
-constexpr Step shared_cast() {
+constexpr Converter shared_cast() {
   if constexpr (std::is_same_v<From, Bool> && std::is_integral_v<To>)
     return kCast<From, std::make_unsigned_t<To>>;
   else if constexpr (std::is_integral_v<From> && std::is_same_v<To, Bool>)
@@ -26,7 +26,7 @@ constexpr Step shared_cast() {
 }
 
 template <typename From, typename... To>
-void add_casts_from(Step* row) {
+void add_casts_from(Converter* row) {
   ((*row++ = shared_cast<From, To>()), ...);
 }
 
@@ -45,7 +45,7 @@ void add_narrow_float(Loops& loops, Kind kind) {
 template <int kBits>
 void add_sub_byte(Loops& loops, Kind signed_kind, Kind unsigned_kind) {
   constexpr int kCodes = 1 << kBits;
-  constexpr Step kLowBits = apply<uint8_t, uint8_t, low_bits<kBits>>;
+  constexpr Converter kLowBits = apply<uint8_t, uint8_t, low_bits<kBits>>;
   loops.cast[signed_kind][kInt8] = apply<uint8_t, uint8_t, extend_sign<kBits>>;
   loops.cast[unsigned_kind][kInt8] = kLowBits;
   loops.clamp[signed_kind] = apply<int8_t, uint8_t, clamp<-kCodes / 2, kCodes / 2 - 1>>;
@@ -85,12 +85,12 @@ void add_affine(Loops& loops, Kind kind) {
 template <typename T>
 void add_small_integer(Loops& loops, Kind kind) {
   loops.cast[kFloat32][kind] = kEncode<SmallInteger<T>>;
-  loops.cast[kBFloat16][kind] = through_floats<BFloat16, kOperations, SmallInteger<T>>;
+  loops.cast[kBFloat16][kind] = through_floats<BFloat16, kCastOnly, SmallInteger<T>>;
 #ifdef TW_X86
   loops.cast[kFloat64][kind] = truncate<double, T>;
 #endif
   add_affine<kDequantize, SmallInteger<T>, Float32>(loops, kind);
-  add_affine<kQuantize, Float32, SmallInteger<T>>(loops, kind);
+  add_affine<kQuantize, Float32, Quantized<T>>(loops, kind);
 }
 
 Loops make_loops(const char* name) {
@@ -101,17 +101,17 @@ Loops make_loops(const char* name) {
   add_casts<Bool, int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, float, double>(
       loops);
   add_narrow_float<BFloat16>(loops, kBFloat16);
-  add_narrow_float<E4M3FN>(loops, kE4M3FN);
-  add_narrow_float<E4M3FNUZ>(loops, kE4M3FNUZ);
-  add_narrow_float<E5M2>(loops, kE5M2);
-  add_narrow_float<E5M2FNUZ>(loops, kE5M2FNUZ);
+  add_narrow_float<SmallFloat<formats::Name::kE4M3FN>>(loops, kE4M3FN);
+  add_narrow_float<SmallFloat<formats::Name::kE4M3FNUZ>>(loops, kE4M3FNUZ);
+  add_narrow_float<SmallFloat<formats::Name::kE5M2>>(loops, kE5M2);
+  add_narrow_float<SmallFloat<formats::Name::kE5M2FNUZ>>(loops, kE5M2FNUZ);
   add_narrow_float<E8M0>(loops, kE8M0);
-  add_narrow_float<E2M1>(loops, kE2M1);
+  add_narrow_float<SmallFloat<formats::Name::kE2M1>>(loops, kE2M1);
   add_sub_byte<4>(loops, kInt4, kUInt4);
   add_sub_byte<2>(loops, kInt2, kUInt2);
   loops.unpack[kE2M1] = loops.unpack[kInt4];
   loops.pack[kE2M1] = loops.pack[kInt4];
-  loops.clear_high_bits[kE2M1] = apply<uint8_t, uint8_t, float4_bits>;
+  loops.clear_high_bits[kE2M1] = apply<uint8_t, uint8_t, formats::float4_code>;
   add_complex<float, uint32_t, double>(loops, kComplex64, kFloat32, kComplex128);
   add_complex<double, uint64_t, float>(loops, kComplex128, kFloat64, kComplex64);
   add_width<uint8_t>(loops, kInt8, kUInt8);
@@ -119,14 +119,14 @@ Loops make_loops(const char* name) {
   add_width<uint32_t>(loops, kInt32, kUInt32);
   add_width<uint64_t>(loops, kInt64, kUInt64);
 
-  loops.to_odd[kInt32] = apply<int32_t, float, integer_to_odd<float, int32_t>>;
-  loops.to_odd[kUInt32] = apply<uint32_t, float, integer_to_odd<float, uint32_t>>;
-  loops.to_odd[kInt64] = apply<int64_t, double, integer_to_odd<double, int64_t>>;
-  loops.to_odd[kUInt64] = apply<uint64_t, double, integer_to_odd<double, uint64_t>>;
-  loops.to_odd[kFloat64] = apply<double, float, double_to_odd>;
+  loops.to_odd[kInt32] = apply<int32_t, float, formats::integer_to_odd<float, int32_t>>;
+  loops.to_odd[kUInt32] = apply<uint32_t, float, formats::integer_to_odd<float, uint32_t>>;
+  loops.to_odd[kInt64] = apply<int64_t, double, formats::integer_to_odd<double, int64_t>>;
+  loops.to_odd[kUInt64] = apply<uint64_t, double, formats::integer_to_odd<double, uint64_t>>;
+  loops.to_odd[kFloat64] = apply<double, float, formats::double_to_odd>;
 
-  // The usual ends are fused with their cast.
-  loops.cast[kInt32][kBFloat16] = through_floats<OddInt32, kOperations, BFloat16>;
+  // The common sources and destinations get one loop for both the cast and the arithmetic.
+  loops.cast[kInt32][kBFloat16] = through_floats<OddInt32, kCastOnly, BFloat16>;
   add_small_integer<int8_t>(loops, kInt8);
   add_small_integer<uint8_t>(loops, kUInt8);
   add_small_integer<int16_t>(loops, kInt16);
@@ -147,8 +147,10 @@ Loops make_loops(const char* name) {
   loops.cast[kFloat32][kFloat16] = encode_float16;
   loops.normalize_channel[3] = through_floats<Channel<3>, kNormalize, Float32>;
   loops.normalize_channel[4] = through_floats<Channel<4>, kNormalize, Float32>;
+  loops.normalize_pixels[3] = normalize_pixels<3>;
+  loops.normalize_pixels[4] = normalize_pixels<4>;
 #else
-  add_narrow_float<Float16>(loops, kFloat16);
+  add_narrow_float<SmallFloat<formats::Name::kFloat16>>(loops, kFloat16);
 #endif
   return loops;
 }
