@@ -1,4 +1,4 @@
-"""Builds tensorway.core._native. Everything else is declared in pyproject.toml."""
+"""Finds the packages and builds tensorway.core._native. Everything else is declared in pyproject.toml."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import nanobind
 import numpy
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 NANOBIND = Path(nanobind.__file__).parent
@@ -34,7 +34,16 @@ class ParallelBuild(build_ext):
         super().build_extension(extension)
 
 
+def packages(name, folder):
+    return [name, *(f"{name}.{each}" for each in find_packages(folder))]
+
+
 setup(
+    packages=[
+        *packages("tensorway", "api"),
+        *packages("tensorway.core", "core"),
+        *packages("tensorway.adapters", "adapters"),
+    ],
     cmdclass={"build_ext": ParallelBuild},
     ext_modules=[
         Extension(
@@ -42,6 +51,7 @@ setup(
             sources=sorted(glob("core/native/**/*.cpp", recursive=True)),
             depends=sorted(glob("core/native/**/*.h", recursive=True)),
             include_dirs=[
+                "core/native",
                 nanobind.include_dir(),
                 str(NANOBIND / "src"),
                 str(NANOBIND / "ext/robin_map/include"),
