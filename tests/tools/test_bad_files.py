@@ -7,6 +7,7 @@ import pickle
 import shutil
 import struct
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -148,7 +149,10 @@ def test_a_checkpoint_that_unfolds_without_end_is_refused():
     torch.save(loop, "loop.pt")
     torch.save(fan, "fan.pt")
     assert_refused("loop.pt", "contain themselves")
-    assert_refused("fan.pt", "more than 2,000,000")
+    # On a fresh stack: CPython maps and unmaps memory on each call that crosses the end of a 16 KB block of
+    # frames, which at some depths makes this recursion eight times as slow.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(assert_refused, "fan.pt", "more than 2,000,000").result()
 
 
 def test_bfloat16_that_numpy_saved_without_its_dtype_is_explained():
