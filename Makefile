@@ -2,32 +2,55 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+DEMO_READY := $(VENV)/.demo-installed
 
-.PHONY: setup demo test test-downloads sanitize fuzz lint format bench docs clean
+# The tests that also run under AddressSanitizer and on the oldest frameworks.
+NATIVE_TESTS := tests/core tests/adapters tests/api
+THREAD_TESTS := tests/core/test_threads.py
+GPU_TESTS := tests/cuda
+# WORKERS=0 runs the tests in one process.
+WORKERS ?= auto
+
+# A build compiles only what no earlier build has compiled with the same flags.
+export CXX := $(PYTHON) "$(CURDIR)/.ci/reuse_objects.py" $(CXX)
+# Most installed modules are never imported. Python compiles the others on first use, and must keep the result.
+export PIP_COMPILE := false
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup demo test test-downloads test-native sanitize fuzz lint format bench docs clean
 
 setup: $(READY)
 
-# A strict editable install links each file, which mypy needs; so a new file needs a new install.
-$(READY): pyproject.toml setup.py constraints.txt $(shell find core/native) $(shell find api core adapters -type d ! -name __pycache__)
-	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]' --config-settings editable_mode=strict
-	touch $@
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
 
-demo: $(READY)
+$(READY): EXTRAS := dev
+$(DEMO_READY): EXTRAS := torch,ort,onnx
+
+# A strict editable install links each file, which mypy needs; so a new file needs a new install.
+$(READY) $(DEMO_READY): pyproject.toml setup.py constraints.txt $(shell find core/native) $(shell find api core adapters -type d ! -name __pycache__) | $(BIN)/pip
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[$(EXTRAS)]' --config-settings editable_mode=strict
+	touch $@ $(DEMO_READY)
+
+demo: $(DEMO_READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/pytest -q
-	$(BIN)/pytest -q tests/cuda --simulated-gpu
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal
+	$(BIN)/pytest -q $(GPU_TESTS) --simulated-gpu
 
 test-downloads: $(READY)
 	$(BIN)/pytest -q -m download
 
+# Installs nothing, so that VENV can name an environment with other versions.
+test-native:
+	$(BIN)/pytest -q $(NATIVE_TESTS)
+
 # AddressSanitizer holds freed memory back, so the resident size means nothing under it.
 # ThreadSanitizer has a thread of its own, and allows no new ones after a fork.
 sanitize: $(READY)
-	bash .ci/sanitize address $(BIN)/python -m pytest -q --capture=sys tests/core tests/adapters tests/api -k 'not resident_size'
-	bash .ci/sanitize thread $(BIN)/python -m pytest -q --capture=sys tests/core/test_threads.py -k 'not after_fork'
+	bash .ci/sanitize address $(BIN)/python -m pytest -q --capture=sys $(NATIVE_TESTS) -k 'not resident_size'
+	bash .ci/sanitize thread $(BIN)/python -m pytest -q --capture=sys $(THREAD_TESTS) -k 'not after_fork'
 
 fuzz: $(READY)
 	$(BIN)/pip install --quiet atheris
