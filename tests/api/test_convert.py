@@ -2,7 +2,6 @@ import asyncio
 import collections
 import dataclasses
 import inspect
-import os
 import pickle
 import sys
 import threading
@@ -23,7 +22,7 @@ A = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 
 @pytest.mark.parametrize("source", TYPES)
 @pytest.mark.parametrize("target", [*TYPES, "onnxruntime", "tensorway"])
-def test_a_plain_hand_off_enters_no_python_frame_unless_the_fast_path_is_off(source, target):
+def test_a_plain_hand_off_enters_no_python_frame(source, target):
     x, calls = make(source, A), []
     tw.convert(x, target)
     sys.setprofile(
@@ -34,8 +33,7 @@ def test_a_plain_hand_off_enters_no_python_frame_unless_the_fast_path_is_off(sou
         tw.as_tensor(x)
     finally:
         sys.setprofile(None)
-    ours = [name for name in calls if name.startswith("tensorway")]
-    assert bool(ours) == (os.environ.get("TENSORWAY_FAST_PATH") == "0")
+    assert not [name for name in calls if name.startswith("tensorway")]
 
 
 @pytest.mark.parametrize("framework", TYPES)

@@ -88,7 +88,7 @@ def test_chained_round_trips_hold_on_to_nothing(route):
 def test_a_million_round_trips_leave_the_resident_size_flat():
     code = """
         import os, resource, sys, numpy as np, tensorway as tw
-        trips = 50_000 if "LD_PRELOAD" in os.environ or os.environ.get("TENSORWAY_FAST_PATH") else 1_000_000
+        trips = 50_000 if "LD_PRELOAD" in os.environ else 1_000_000
         x = np.ones(4, np.float32)
         for count in (20_000, trips):
             before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
