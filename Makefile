@@ -5,9 +5,9 @@ READY := $(VENV)/.installed
 DEMO_READY := $(VENV)/.demo-installed
 
 # The tests that also run under AddressSanitizer and on the oldest frameworks.
-NATIVE_TESTS := tests/core tests/adapters tests/api
-THREAD_TESTS := tests/core/test_threads.py
-GPU_TESTS := tests/cuda
+NATIVE_TESTS := tests/core $(wildcard tests/adapters/test_*.py tests/api/test_*.py) tests/api/model
+THREAD_TESTS := tests/core/copy/test_threads.py
+GPU_TESTS := tests/adapters/cuda
 # WORKERS=0 runs the tests in one process.
 WORKERS ?= auto
 
@@ -67,7 +67,7 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 bench: $(READY)
-	for name in handoff backends model openvino_model memory views kernel sweep scaling files serving gpu; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in everyday handoff backends openvino_model memory views kernel sweep scaling files serving gpu; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 docs: $(READY)
 	$(BIN)/python docs/tables.py

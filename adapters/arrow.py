@@ -242,7 +242,9 @@ class ArrowBackend(BaseBackend[Any]):
         return "Call .as_py() on it." if isinstance(value, pa.Scalar) else None
 
     def importer(self, kind: type) -> Importer:
-        return Importer((_export_numbers if kind in _NUMBER_ARRAYS and _exports_read_only() else self.borrow,), self)
+        return Importer(
+            (_export_numbers if kind in _NUMBER_ARRAYS and _exports_read_only() else self.borrow,), self
+        )
 
     def refuse(self, value: Any) -> None:
         if type(value) in _NUMBER_ARRAYS:

@@ -164,17 +164,18 @@ class JaxBackend(BaseBackend[jax.Array]):
         """JAX names its stream only to `__dlpack__`."""
 
     def adopt(self, view: View) -> jax.Array:
-        array: jax.Array
         if view.dtype.bits < 8 or not (view.size or view.device.on_host):
             place = _cpu() if view.device.on_host else _gpus()[view.device]
             values = _native.to_ndarray(view) if view.size else np.empty(view.shape, view.dtype.numpy)
             # Under jit, device_put would give a tracer. It may still be reading when it returns.
             with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
-                array = jax.device_put(values, place)
+                array: jax.Array = jax.device_put(values, place)
             return array.block_until_ready()
-        array = _share_host(view) if view.device.on_host else jax.dlpack.from_dlpack(_Producer(view))
-        setattr(array, _native.MARK, view.buffer)
-        return array
+        shared: jax.Array = (
+            _share_host(view) if view.device.on_host else jax.dlpack.from_dlpack(_Producer(view))
+        )
+        setattr(shared, _native.MARK, view.buffer)
+        return shared
 
 
 def _read_only(value: jax.Array, lent: View, dtype: DType) -> View:

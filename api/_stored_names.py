@@ -14,7 +14,9 @@ _MOVED = "backend copies device dtypes info memory normalize outputs quant reaso
 
 
 def keep(public: dict[str, Any]) -> None:
-    for value in public.values():
+    classes = [each for each in public.values() if isinstance(each, type)]
+    static = [each.__func__ for kind in classes for each in vars(kind).values() if type(each) is staticmethod]
+    for value in (*public.values(), *static):
         # core/errors.py never moves, and a dtype pickles as a value.
         if callable(value) and value.__module__ not in ("tensorway", "tensorway.core.errors"):
             value.__module__ = "tensorway"

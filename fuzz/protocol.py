@@ -4,7 +4,7 @@
 
 An input is a body, with a zero byte between its JSON and its binary data. It must either raise
 ProtocolError or decode, the same whole and in chunks, to tensors that survive encoding and decoding.
-Make a test in tests/serving/test_protocol.py of each input that fails.
+Make a test in tests/api/serving/test_protocol.py of each input that fails.
 """
 
 import json

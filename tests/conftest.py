@@ -28,7 +28,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--simulated-gpu", action="store_true", help="run tests/cuda on a simulated driver")
+    parser.addoption("--simulated-gpu", action="store_true", help="run the GPU tests on a simulated driver")
 
 
 def pytest_collection_finish():
@@ -60,4 +60,4 @@ def instruction_set(request):
     """Runs a test on each path of the kernel that this CPU has."""
     _native.use_instruction_set(request.param)
     yield request.param
-    _native.use_instruction_set(programs.instruction_sets()[-1])
+    _native.use_instruction_set(_native.instruction_sets()[-1])

@@ -2,17 +2,15 @@
 
 import re
 import runpy
-from pathlib import Path
 
 import onnx
 import pytest
 
-from support import models, run_python
+from support import ROOT, models, run_python
 from support.pages import run_examples
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# tests/cuda runs the page that needs a GPU.
+# tests/adapters/cuda runs the page that needs a GPU.
 WITH_EXAMPLES = [page for page in PAGES if "```py" in page.read_text("utf-8") and page.name != "cuda.md"]
 
 

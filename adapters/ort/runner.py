@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnxruntime import InferenceSession, OrtValue, SessionOptions, SparseTensor
+from onnxruntime import InferenceSession, OrtValue, RunOptions, SessionOptions, SparseTensor
 
 from tensorway.adapters.ort.backend import BACKEND, detached
 from tensorway.core import _native
@@ -18,6 +18,7 @@ from tensorway.core.types.device import Device
 from tensorway.core.types.dtypes import DType
 
 _ECHO = Reason("the model returns one of its inputs", "output", asked=True)
+_DEFAULTS = RunOptions()  # ONNX Runtime 1.32 takes a fifth of a tiny call to read None in its place
 _ONLY_STR = frozenset({str})
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
@@ -130,7 +131,11 @@ class SessionRunner(Runner):
         elif exotic:
             values = self._run_unbound(feeds, names)
         else:
-            values = (self._session._sess if self._direct else self._session).run(names, feeds, None)
+            values = (
+                self._session._sess.run(names, feeds, _DEFAULTS)
+                if self._direct
+                else self._session.run(names, feeds, None)
+            )
         for name in self._echoed:
             # An IOBinding, and `run` in 1.22, return the input's own memory without keeping it alive.
             if name in positions and name in feeds:

@@ -15,7 +15,6 @@ from tensorway.core.devices.drivers import Stream
 from tensorway.core.errors import (
     DeviceError,
     OutOfMemoryError,
-    TensorwayError,
     UnsupportedError,
     gist,
     type_name,

@@ -65,7 +65,9 @@ inline nb::handle lookup(nb::handle dict, nb::handle key) {
   return found;
 }
 
-inline bool is_true(nb::handle object) { return object.is(Py_True) || (!object.is(Py_False) && nb::bool_(object)); }
+inline bool is_true(nb::handle object) {
+  return object.is(Py_True) || (!object.is(Py_False) && nb::bool_(object));
+}
 inline nb::object or_none(nb::handle object) { return object ? nb::borrow(object) : nb::none(); }
 inline nb::object or_null(nb::handle object) { return object.is_none() ? nb::object() : nb::borrow(object); }
 inline nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }

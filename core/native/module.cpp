@@ -42,7 +42,8 @@ int view_buffer(PyObject* self, Py_buffer* buffer, int flags) {
   return export_buffer(view.device, buffer, [&] {
     // ml_dtypes 0.7 would pass some of its types off as others.
     if (!view.live().dtype->numpy_own())
-      fail("ExchangeError", "the buffer protocol has no format for {}; use .numpy() for the values or .buffer for the bytes",
+      fail("ExchangeError",
+           "the buffer protocol has no format for {}; use .numpy() for the values or .buffer for the bytes",
            view.dtype->object);
     return PyObject_GetBuffer(to_ndarray(view).ptr(), buffer, flags);
   });
@@ -86,30 +87,30 @@ void bind_types(nb::module_& module) {
       .def_ro("low", &StridedShape::low)
       .def_ro("high", &StridedShape::high);
 
-  View::type =
-      nb::class_<View>(module, "View", nb::type_slots(view_slots))
-          .def("__init__", [](View* self, const View& other) { new (self) View(other.live()); })
-          .def_prop_ro("shape", [](const View& self) { return shape_of(self.live()); })
-          .def_prop_ro(
-              "stride", [](const View& self) { return stride_of(self.live()); },
-              "Bytes between neighbours on each axis; None for packed sub-byte elements.")
-          .def_prop_ro("dtype", [](const View& self) { return self.live().dtype->object; })
-          .def_prop_ro("device", [](const View& self) { return device_object(self.live().device); })
-          .def_prop_ro("rank", [](const View& self) { return self.live().axes.size(); })
-          .def_prop_ro("size", [](const View& self) { return self.live().size; })
-          .def_prop_ro("nbytes", [](const View& self) { return self.live().nbytes(); })
-          .def_prop_ro(
-              "address", [](const View& self) { return self.live().address; },
-              "The address of the first element.")
-          .def_prop_ro("readonly", [](const View& self) { return self.live().readonly; })
-          .def_prop_ro(
-              "buffer", [](const View& self) { return self.live().storage; }, "The Storage.")
-          .def_prop_ro("closed", [](const View& self) { return !self.storage; })
-          .def_prop_ro("_metadata", [](const View& self) { return or_none(self.live().metadata); })
-          .def_prop_ro("_info", [](const View& self) { return or_none(self.live().info); })
-          .release();
+  View::type = nb::class_<View>(module, "View", nb::type_slots(view_slots))
+                   .def("__init__", [](View* self, const View& other) { new (self) View(other.live()); })
+                   .def_prop_ro("shape", [](const View& self) { return shape_of(self.live()); })
+                   .def_prop_ro(
+                       "stride", [](const View& self) { return stride_of(self.live()); },
+                       "Bytes between neighbours on each axis; None for packed sub-byte elements.")
+                   .def_prop_ro("dtype", [](const View& self) { return self.live().dtype->object; })
+                   .def_prop_ro("device", [](const View& self) { return device_object(self.live().device); })
+                   .def_prop_ro("rank", [](const View& self) { return self.live().axes.size(); })
+                   .def_prop_ro("size", [](const View& self) { return self.live().size; })
+                   .def_prop_ro("nbytes", [](const View& self) { return self.live().nbytes(); })
+                   .def_prop_ro(
+                       "address", [](const View& self) { return self.live().address; },
+                       "The address of the first element.")
+                   .def_prop_ro("readonly", [](const View& self) { return self.live().readonly; })
+                   .def_prop_ro(
+                       "buffer", [](const View& self) { return self.live().storage; }, "The Storage.")
+                   .def_prop_ro("closed", [](const View& self) { return !self.storage; })
+                   .def_prop_ro("_metadata", [](const View& self) { return or_none(self.live().metadata); })
+                   .def_prop_ro("_info", [](const View& self) { return or_none(self.live().info); })
+                   .release();
 
-  module.def("define_tensor", [module](nb::type_object type) { module.attr("Tensor") = View::tensor_type = type.release(); });
+  module.def("define_tensor",
+             [module](nb::type_object type) { module.attr("Tensor") = View::tensor_type = type.release(); });
   module.def("define_dtype", [](nb::handle dtype, uint8_t code, uint8_t bits, nb::handle numpy) {
     index_numpy_dtype(define_dtype(dtype, code, bits, numpy));
   });
@@ -125,8 +126,10 @@ View wrap(nb::handle owner, uintptr_t address, nb::handle shape, nb::handle dtyp
   return view;
 }
 
-View as_strided(View base, nb::handle shape, nb::handle dtype, nb::handle stride, uint32_t encoding, int64_t offset) {
-  View view{read_shape(shape, dtype, stride, encoding), base.live().address + offset, base.device, base.readonly};
+View as_strided(View base, nb::handle shape, nb::handle dtype, nb::handle stride, uint32_t encoding,
+                int64_t offset) {
+  View view{read_shape(shape, dtype, stride, encoding), base.live().address + offset, base.device,
+            base.readonly};
   view.settle(!stride.is_none());
   if (!view.reuse(base.storage)) fail("OutOfRangeError", "the view would reach outside its storage");
   return view;
@@ -154,14 +157,18 @@ nb::object borrow_storage(uintptr_t address, int64_t size, DevicePair device, bo
 }
 
 void bind_new_views(nb::module_& module) {
-  module.def("allocate", [](const StridedShape& shape, bool zeroed) { return allocate_view(shape, zeroed); }, "shape"_a, "zeroed"_a = false);
+  module.def(
+      "allocate", [](const StridedShape& shape, bool zeroed) { return allocate_view(shape, zeroed); },
+      "shape"_a, "zeroed"_a = false);
   module.def("allocate_storage", allocate_storage);
   module.def("borrow_storage", borrow_storage, "address"_a, "size"_a, "device"_a, "readonly"_a,
              "owner"_a.none(), "release"_a = nb::none());
   module.def("whole", whole);
   module.def("wrap", wrap, "owner"_a, "address"_a, "shape"_a, "dtype"_a, "stride"_a = nb::none(),
-             "encoding"_a = 0, "device"_a = DevicePair(kDLCPU, 0), "readonly"_a = false, "also"_a = nb::none());
-  module.def("as_strided", as_strided, "base"_a, "shape"_a, "dtype"_a, "stride"_a = nb::none(), "encoding"_a = 0, "offset"_a = 0);
+             "encoding"_a = 0, "device"_a = DevicePair(kDLCPU, 0), "readonly"_a = false,
+             "also"_a = nb::none());
+  module.def("as_strided", as_strided, "base"_a, "shape"_a, "dtype"_a, "stride"_a = nb::none(),
+             "encoding"_a = 0, "offset"_a = 0);
   module.def("as_cpu", [](View view) {
     if (on_host(view.live().device)) view.device = kCpu;
     return view;
@@ -175,10 +182,14 @@ void bind_new_views(nb::module_& module) {
   module.def("from_ndarray", from_ndarray);
   module.def("to_ndarray", [](const View& view) { return to_ndarray(view.live()); });
   module.def(
-      "from_capsule", [](nb::handle capsule, nb::handle owner) { return from_capsule(capsule, or_null(owner)); },
+      "from_capsule",
+      [](nb::handle capsule, nb::handle owner) { return from_capsule(capsule, or_null(owner)); },
       "capsule"_a.none(), "owner"_a = nb::none());
   module.def(
-      "to_capsule", [](const View& view, bool versioned, bool copied) { return to_capsule(view.live(), versioned, copied); },
+      "to_capsule",
+      [](const View& view, bool versioned, bool copied) {
+        return to_capsule(view.live(), versioned, copied);
+      },
       "view"_a, "versioned"_a = false, "copied"_a = false);
 }
 
@@ -189,16 +200,21 @@ void bind_view_functions(nb::module_& module) {
   module.def("traits", [](const View& view) { return view.live().traits; });
   module.def("on_host", [](int kind) { return on_host(to_device({kind, 0})); });
   module.def("is_on_host", [](const View& view) { return on_host(view.live().device); });
-  module.def("span", [](const View& view) { return std::pair(view.live().address + view.low, view.address + view.high); });
+  module.def("span", [](const View& view) {
+    return std::pair(view.live().address + view.low, view.address + view.high);
+  });
   module.def("owner", [](const View& view) {
     nb::handle owner = view.live().storage;
     while (owner && owner.type().is(Storage::type)) owner = storage_of(owner).claim.owner;
     return or_none(owner);
   });
-  module.def("is_allocated", [](const View& view) { return releases_block(storage_of(view.live().storage).claim.release); });
+  module.def("is_allocated",
+             [](const View& view) { return releases_block(storage_of(view.live().storage).claim.release); });
   module.def(
       "set_metadata",
-      [](View& view, nb::handle metadata, nb::handle info) { view.metadata = or_null(metadata), view.info = or_null(info); },
+      [](View& view, nb::handle metadata, nb::handle info) {
+        view.metadata = or_null(metadata), view.info = or_null(info);
+      },
       "view"_a, "metadata"_a.none(), "info"_a = nb::none());
   // The old memory is released last, as its deleter may look at the tensor.
   module.def("become", [](View& view, View other) { std::swap(view, other); });
@@ -217,18 +233,27 @@ void bind_rearranging(nb::module_& module) {
         View base = given.p->live();
         const nb::handle type = given.h.type().is(View::type) ? View::type : View::tensor_type;
         const Integers shape = resolve_shape(wanted, base.size);
-        return shape == base.lengths() ? box<View>(type, std::move(base)) : view_or_none(base, reshaped(base, shape), type);
+        return shape == base.lengths() ? box<View>(type, std::move(base))
+                                       : view_or_none(base, reshaped(base, shape), type);
       },
       nb::arg(), any);
   module.def("permuted_if_dense", [=](View base, nb::handle order) {
-    return view_or_none(base, permuted_if_dense(base.live(), read_integers(order, "list of axes")), View::type);
+    return view_or_none(base, permuted_if_dense(base.live(), read_integers(order, "list of axes")),
+                        View::type);
   });
-  module.def("resolve_shape", [](nb::handle wanted, int64_t size) { return to_tuple(resolve_shape(wanted, size)); }, any, nb::arg());
   module.def(
-      "axis_order", [](nb::handle layout, size_t rank, nb::handle labels) { return to_tuple(axis_order(layout, rank, or_null(labels))); },
+      "resolve_shape", [](nb::handle wanted, int64_t size) { return to_tuple(resolve_shape(wanted, size)); },
+      any, nb::arg());
+  module.def(
+      "axis_order",
+      [](nb::handle layout, size_t rank, nb::handle labels) {
+        return to_tuple(axis_order(layout, rank, or_null(labels)));
+      },
       any, nb::arg(), any);
   module.def(
-      "labels_conflict", [](nb::handle a, nb::handle b) { return labels_conflict(or_null(a), LayoutSides(b, false).after); }, any, any);
+      "labels_conflict",
+      [](nb::handle a, nb::handle b) { return labels_conflict(or_null(a), LayoutSides(b, false).after); },
+      any, any);
 }
 
 }  // namespace
@@ -237,7 +262,8 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // views may rightly be alive at exit
   import_numpy();
   module.def("connect", [](nb::handle functions) { callbacks = functions.inc_ref(); });
-  for (auto bind : {bind_storage, bind_types, bind_new_views, bind_view_functions, bind_rearranging, bind_slicing,
-                    bind_target, bind_importer, bind_copy_loops, bind_verbs, bind_tensor_calls, bind_normalize, bind_model_calls})
+  for (auto bind : {bind_storage, bind_types, bind_new_views, bind_view_functions, bind_rearranging,
+                    bind_slicing, bind_target, bind_importer, bind_copy_loops, bind_verbs, bind_tensor_calls,
+                    bind_normalize, bind_model_calls})
     bind(module);
 }

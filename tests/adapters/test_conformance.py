@@ -1,4 +1,4 @@
-"""Every backend on the host passes the public suite. tests/cuda does the same on a GPU."""
+"""Every backend on the host passes the public suite. tests/adapters/cuda does the same on a GPU."""
 
 import gc
 import weakref

@@ -54,8 +54,8 @@ def _api(name, result, *arguments):
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-_new = _api("PyCapsule_New", py_object, c_void_p, c_char_p, c_void_p)
-_pointer = _api("PyCapsule_GetPointer", c_void_p, py_object, c_char_p)
+new = _api("PyCapsule_New", py_object, c_void_p, c_char_p, c_void_p)
+pointer = _api("PyCapsule_GetPointer", c_void_p, py_object, c_char_p)
 _rename = _api("PyCapsule_SetName", c_int32, py_object, c_char_p)
 name_of = _api("PyCapsule_GetName", c_char_p, py_object)
 
@@ -90,7 +90,7 @@ class Producer:
         managed.deleter = deleter = Deleter(self._release)
         _ALIVE.append((managed, shape, strides, deleter))
         self.exports += 1
-        return _new(ctypes.addressof(managed), managed.NAME, None)
+        return new(ctypes.addressof(managed), managed.NAME, None)
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
         self.streams.append(stream)
@@ -108,7 +108,7 @@ class LegacyProducer(Producer):
 def consume(capsule):
     """Takes a capsule as a consumer does. The caller must `release` the result."""
     kind = Versioned if name_of(capsule) == Versioned.NAME else Legacy
-    managed = kind.from_address(_pointer(capsule, kind.NAME))
+    managed = kind.from_address(pointer(capsule, kind.NAME))
     _rename(capsule, kind.USED)
     return managed
 

@@ -110,9 +110,10 @@ class CopyLoops {
     int axis = given.is_none() ? -1 : nb::cast<int>(given);
     if (of_source && axis >= 0 && !transform_.order.empty())
       axis = std::find(transform_.order.begin(), transform_.order.end(), axis) - transform_.order.begin();
-    add_affine({operation, 1, static_cast<const uint8_t*>(zero_points.data()),
-                static_cast<const uint8_t*>(scales.data()), static_cast<int64_t>(scales.size() / sizeof(float))},
-               axis);
+    add_affine(
+        {operation, 1, static_cast<const uint8_t*>(zero_points.data()),
+         static_cast<const uint8_t*>(scales.data()), static_cast<int64_t>(scales.size() / sizeof(float))},
+        axis);
   }
 
   void find_affines() {
@@ -157,7 +158,9 @@ class CopyLoops {
       const int64_t source_index = flips ? from.stop - 1 - index : index;
       place[kSource] = from.at(source_index), place[kDestination] = to.at(index);
       for (int i = 0; i < kMaxAffines; ++i)
-        place[kFirstAffine + i] = affine_axes_[i] != static_cast<int>(axis) ? 0 : i == 0 && dequantizes_ ? source_index : index;
+        place[kFirstAffine + i] = affine_axes_[i] != static_cast<int>(axis) ? 0
+                                  : i == 0 && dequantizes_                  ? source_index
+                                                                            : index;
     };
     const auto add_run = [&](int64_t first, int64_t length, int64_t repeats, int64_t period) {
       const size_t depth = nest.loops.size();
@@ -168,7 +171,8 @@ class CopyLoops {
         Loop loop{count};
         places(first + by, loop.step);
         for (int o = 0; o < kOperands; ++o) loop.step[o] -= here[o];
-        if (loop.step[kDestination]) nest.loops.push_back(loop);  // pixels that share a chroma sample write it once
+        if (loop.step[kDestination])
+          nest.loops.push_back(loop);  // pixels that share a chroma sample write it once
       }
       for (int o = 0; o < kOperands; ++o) nest.start[o] += here[o];
       cut(axis + 1, nest);
@@ -232,7 +236,8 @@ class CopyLoops {
 
 Elements elements_of(const StridedShape& shape) {
   const auto has = [&](Trait trait) { return (shape.traits & trait) != 0; };
-  return {shape.dtype->kind, has(kBitPacked), has(kUnpacked), has(kByteSwapped), has(kNegated), has(kConjugated)};
+  return {shape.dtype->kind, has(kBitPacked), has(kUnpacked),
+          has(kByteSwapped), has(kNegated),   has(kConjugated)};
 }
 
 class WithoutGil {
@@ -264,7 +269,8 @@ nb::object loops_for_python(const Transform& transform, const View& source, cons
     });
   for (const Affine& each : loops.affines) {
     const size_t bytes = each.channels * each.width();
-    affines.append(nb::make_tuple(each.operation, each.factor, nb::bytes(each.shifts, bytes), nb::bytes(each.scales, bytes)));
+    affines.append(nb::make_tuple(each.operation, each.factor, nb::bytes(each.shifts, bytes),
+                                  nb::bytes(each.scales, bytes)));
   }
   return nb::make_tuple(nests, blanks, nb::tuple(affines));
 }
@@ -273,15 +279,16 @@ nb::object loops_for_python(const Transform& transform, const View& source, cons
 
 void check_cast(const DType& from, const DType& to) {
   if (from.is_complex() && !to.is_complex() && to.code != kDLBool)
-    fail("UnsupportedError", "cannot cast {} to {}: the imaginary part would be lost. Take the real part first.",
-         from.object, to.object);
+    fail("UnsupportedError",
+         "cannot cast {} to {}: the imaginary part would be lost. Take the real part first.", from.object,
+         to.object);
 }
 
 void copy_on_host(const View& source, const View& destination, const Transform& transform) {
   CopyLoops loops(source, destination, transform);
   if (!destination.size) return;
-  const Pipeline converting(*current_loops, elements_of(source), elements_of(destination), loops.affines.data(),
-                            loops.affines.size());
+  const Pipeline converting(*current_loops, elements_of(source), elements_of(destination),
+                            loops.affines.data(), loops.affines.size());
   const auto run_nest = [&](const Nest& nest, bool writes_zeros) {
     auto* to = reinterpret_cast<uint8_t*>(destination.address);
     if (!writes_zeros)
@@ -323,7 +330,8 @@ void bind_copy_loops(nb::module_& module) {
       .def("run_on_host", [](const Transform& self, View source, View destination) {
         copy_on_host(source.live(), destination.live(), self);
       });
-  module.def("check_cast", [](nb::handle from, nb::handle to) { check_cast(read_dtype(from), read_dtype(to)); });
+  module.def("check_cast",
+             [](nb::handle from, nb::handle to) { check_cast(read_dtype(from), read_dtype(to)); });
   module.def("set_thread_count", set_thread_count);
   module.def("thread_count", thread_count);
   module.def("instruction_sets", [] {

@@ -33,7 +33,8 @@ Integers reshape(const View& view, nb::handle wanted, Decision& decision) {
   if (view.field(kFormat)) view.metadata.attr("require_strided")("reshaping");
   const Integers shape = resolve_shape(wanted, view.size);
   if (shape == view.lengths()) return shape;
-  if (view.metadata) decision.metadata = or_null(view.metadata.attr("reshaped")(shape_of(view), to_tuple(shape)));
+  if (view.metadata)
+    decision.metadata = or_null(view.metadata.attr("reshaped")(shape_of(view), to_tuple(shape)));
   decision.rearranged = reshaped(view, shape);
   if (!decision.rearranged) decision.reasons |= kReshape;
   return shape;
@@ -46,7 +47,8 @@ bool aliases(const Source& source, const Request& request, const Target& target)
 
 // The reasons for which the target cannot share the view.
 void add_obstacles(const Source& source, const Request& request, const Target& target, Decision& decision) {
-  const bool at_home = source.belongs_to(target) && (!decision.rearranged || aliases(source, request, target));
+  const bool at_home =
+      source.belongs_to(target) && (!decision.rearranged || aliases(source, request, target));
   // Handing a value back to its own framework gives nobody a new way to write to it.
   const bool trusted = request.use == Request::kReads || (at_home && request.use != Request::kWrites);
   uint32_t traits = source.view.traits;
@@ -55,7 +57,8 @@ void add_obstacles(const Source& source, const Request& request, const Target& t
   if (source.importer->builds) decision.reasons |= kPythonValues;
   if (!target.has_obstacles) return;
   for (nb::handle reason : target.backend.attr("more_obstacles")(rearranged_view(source, decision)))
-    if (!trusted || !nb::object(reason.attr("kind")).equal(nb::str("read_only"))) add_worded(decision, reason);
+    if (!trusted || !nb::object(reason.attr("kind")).equal(nb::str("read_only")))
+      add_worded(decision, reason);
 }
 
 // For a call that always copies, all that is left to decide is the result's shape, or the overlap.
@@ -100,10 +103,12 @@ Decision decide(const Source& source, const Request& request, const Target& targ
       shape = read_integers(format.attr("storage_shape"), "shape");
   }
   require(target, dtype, shape);
-  if (!on_host(view.device) || !target.holds_host || (request.device && request.device->device_type != kDLCPU))
-    decision.move = or_null(callback("plan_move", rearranged_view(source, decision),
-                                     request.device ? device_object(*request.device) : nb::none(),
-                                     or_none(source.importer->backend), target.backend, dtype.object, to_tuple(shape)));
+  if (!on_host(view.device) || !target.holds_host ||
+      (request.device && request.device->device_type != kDLCPU))
+    decision.move =
+        or_null(callback("plan_move", rearranged_view(source, decision),
+                         request.device ? device_object(*request.device) : nb::none(),
+                         or_none(source.importer->backend), target.backend, dtype.object, to_tuple(shape)));
   const nb::handle move = decision.move;
   const bool forced = request.copy == Request::kAlways;
   const bool may_keep = source.belongs_to(target) && !decision.rearranged && !decision.reasons && !move &&
@@ -116,7 +121,8 @@ Decision decide(const Source& source, const Request& request, const Target& targ
     decision.reasons |= rearranged_view(source, decision).traits & nb::cast<uint32_t>(move.attr("refuses"));
   else
     add_obstacles(source, request, target, decision);
-  const nb::handle rebuilt = view.size && target.rebuilt.size() ? lookup(target.rebuilt, dtype.object) : nullptr;
+  const nb::handle rebuilt =
+      view.size && target.rebuilt.size() ? lookup(target.rebuilt, dtype.object) : nullptr;
   // The kernel need not run for copy=True if another step makes new memory already.
   const bool rewrites = decision.copies() || (forced && !move && !rebuilt && !source.needs_filling()) ||
                         (move && is_true(move.attr("by_kernel")));
@@ -141,7 +147,8 @@ Decision decide(const Source& source, const Request& request, const Target& targ
   }
   if (view.traits & kProducerCopy) decision.reasons |= kProducerCopy, decision.nbytes += view.nbytes();
   if (rewrites && !on_host(view.device))
-    callback("require_kernel", device_object(view.device), or_none(move), reasons_in_words(source, request, decision));
+    callback("require_kernel", device_object(view.device), or_none(move),
+             reasons_in_words(source, request, decision));
   return decision;
 }
 

@@ -20,10 +20,12 @@ struct Result {
 };
 
 // `allocator` may allocate it itself. `where` is null for the device that holds copies of `like`.
-Result allocate(const View& like, const StridedShape& shape, bool zeroed, const Target* allocator, nb::handle where) {
+Result allocate(const View& like, const StridedShape& shape, bool zeroed, const Target* allocator,
+                nb::handle where) {
   if (on_host(like.device) && !where && !(allocator && allocator->allocates_on_host))
     return {allocate_view(shape, zeroed)};
-  return Result::of(callback("allocate", shape, like, or_none(where), or_none(allocator ? allocator->backend : nullptr), zeroed));
+  return Result::of(callback("allocate", shape, like, or_none(where),
+                             or_none(allocator ? allocator->backend : nullptr), zeroed));
 }
 
 void run_kernel(const View& source, const View& destination, const Transform& transform) {
@@ -45,35 +47,42 @@ void copy_into(View source, const Request& request, const Decision& decision) {
 }
 
 // New memory with the source's elements, as the decision says.
-Result copy(const View& source, const Request& request, const Decision& decision, const Target* allocator, nb::handle where) {
+Result copy(const View& source, const Request& request, const Decision& decision, const Target* allocator,
+            nb::handle where) {
   Result result = allocate(source, decision.result, false, allocator, where);
   result.view.metadata = decision.metadata;
   if (request.transform) {
     run_kernel(source, result.view, *request.transform);
   } else if (decision.reasons & kReshape) {  // the same dense memory, seen in the source's shape
     const StridedShape& shape = decision.result;
-    run_kernel(source, result.view.with_shape({*shape.dtype, source.lengths(), shape.traits & kEncodings}), {Transform::kStorage});
+    run_kernel(source, result.view.with_shape({*shape.dtype, source.lengths(), shape.traits & kEncodings}),
+               {Transform::kStorage});
   } else {
-    run_kernel(source, result.view, {decision.reasons & kCast ? Transform::kValues : Transform::kStorage, decision.order});
+    run_kernel(source, result.view,
+               {decision.reasons & kCast ? Transform::kValues : Transform::kStorage, decision.order});
   }
   return result;
 }
 
 // The kernel runs before the move, after it, or in its place.
-Result copy_and_move(const Source& source, View view, const Request& request, const Target& target, const Decision& decision) {
+Result copy_and_move(const Source& source, View view, const Request& request, const Target& target,
+                     const Decision& decision) {
   const nb::handle move = decision.move;
   const bool rewrites = decision.action == Decision::kCopy;
-  if (is_true(move.attr("by_kernel"))) return copy(view, request, decision, &target, nb::object(move.attr("route").attr("device")));
+  if (is_true(move.attr("by_kernel")))
+    return copy(view, request, decision, &target, nb::object(move.attr("route").attr("device")));
   if (is_true(move.attr("comes_first"))) {
     const bool untouched = !decision.rearranged && !source.copied;
-    Result moved = Result::of(move.attr("route").attr("carry")(view, or_none(untouched ? source.value : nullptr)));
+    Result moved =
+        Result::of(move.attr("route").attr("carry")(view, or_none(untouched ? source.value : nullptr)));
     return rewrites ? copy(moved.view, request, decision, &target, {}) : moved;
   }
   if (rewrites) view = copy(view, request, decision, nullptr, {}).view;
   return Result::of(move.attr("route").attr("carry")(view, nb::none(), target.backend));
 }
 
-nb::object make_result(Source& source, const Request& request, const Target& target, const Decision& decision) {
+nb::object make_result(Source& source, const Request& request, const Target& target,
+                       const Decision& decision) {
   const bool writes = request.use != Request::kReads;
   if (decision.action == Decision::kKeep) {
     if (!on_host(source.view.device)) target.backend.attr("admit")(source.view, writes);
@@ -99,7 +108,9 @@ nb::object make_result(Source& source, const Request& request, const Target& tar
 Decision plan(Source& source, const Request& request, const Target& target) {
   // Only a held view knows whether it came from read-only memory of ours, and only that can go to Python.
   const bool stays_on_host = request.device.value_or(kCpu).device_type == kDLCPU;
-  if (!source.belongs_to(target) || !source.has_alias() || request.layout || !stays_on_host || request.use == Request::kWrites) source.hold();
+  if (!source.belongs_to(target) || !source.has_alias() || request.layout || !stays_on_host ||
+      request.use == Request::kWrites)
+    source.hold();
   Decision decision = decide(source, request, target);
   if (decision.action != Decision::kKeep && decision.action != Decision::kAlias) source.hold();
   return decision;
@@ -107,7 +118,8 @@ Decision plan(Source& source, const Request& request, const Target& target) {
 
 nb::object execute(Source& source, const Request& request, const Target& target, const Decision& decision) {
   const bool copies = request.transform ? request.why.is_valid() : decision.copies();
-  if (!copies || (request.copy != Request::kNever && !is_watched())) return make_result(source, request, target, decision);
+  if (!copies || (request.copy != Request::kNever && !is_watched()))
+    return make_result(source, request, target, decision);
   const nb::object reasons = reasons_in_words(source, request, decision);
   if (!request.transform)
     callback("check", target.backend.attr("name"), reasons, decision.nbytes, request.copy == Request::kNever,
@@ -129,7 +141,8 @@ void load(Source& source) {
 }
 
 View writable(nb::handle value) {
-  if (is_numpy_scalar(value) || !(PyBytes_Check(value.ptr()) || PyByteArray_Check(value.ptr()) || is_tensor(value, *HeldImporter(value))))
+  if (is_numpy_scalar(value) || !(PyBytes_Check(value.ptr()) || PyByteArray_Check(value.ptr()) ||
+                                  is_tensor(value, *HeldImporter(value))))
     fail("ArgumentError", "a {} is not a tensor that can be written to", callback("type_name", value));
   Source source(value);
   source.hold();

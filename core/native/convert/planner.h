@@ -54,11 +54,11 @@ struct Decision {
 
   std::optional<StridedShape> rearranged;  // the source after a reshape or reordering that needs no copy
   nb::object rearranged_metadata;
-  StridedShape result;                     // for kCopy: the memory to allocate
-  nb::object metadata;                     // the result's
-  AxisOrder order;                         // for kCopy: the reordering left to the kernel
-  bool overlaps = false;                   // the source shares memory with the destination
-  nb::object move;                         // null, or a PlannedMove of core/devices/moves.py
+  StridedShape result;    // for kCopy: the memory to allocate
+  nb::object metadata;    // the result's
+  AxisOrder order;        // for kCopy: the reordering left to the kernel
+  bool overlaps = false;  // the source shares memory with the destination
+  nb::object move;        // null, or a PlannedMove of core/devices/moves.py
 
   bool copies() const { return reasons || worded; }
 };

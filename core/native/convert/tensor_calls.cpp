@@ -14,7 +14,8 @@ void copy_into(nb::handle source, View destination, const Transform& transform, 
   hand_off(Source(source), request, tensor_target());
 }
 
-nb::object copy_as(nb::handle source, nb::handle dtype, nb::handle metadata, const Transform& transform, nb::handle why) {
+nb::object copy_as(nb::handle source, nb::handle dtype, nb::handle metadata, const Transform& transform,
+                   nb::handle why) {
   Request request;
   request.transform = &transform;
   request.dtype = &read_dtype(dtype);
@@ -25,12 +26,14 @@ nb::object copy_as(nb::handle source, nb::handle dtype, nb::handle metadata, con
 
 nb::object empty_like(View like) {
   // A broadcast's strides could not be written to, and an import may have any stride on an axis of length 1.
-  const bool senseless = like.live().may_overlap() || (!(like.traits & kNotDense) && !like.info &&
-                          like.mem_size() > static_cast<uint64_t>(storage_of(like.storage).size));
+  const bool senseless =
+      like.live().may_overlap() || (!(like.traits & kNotDense) && !like.info &&
+                                    like.mem_size() > static_cast<uint64_t>(storage_of(like.storage).size));
   StridedShape shape = senseless ? StridedShape(*like.dtype, like.lengths()) : StridedShape(like);
   shape.traits &= ~(kReadOnly | kUnaligned);
   // Gaps and padding are zeroed, so that no stale bytes leave with them.
-  View view = allocate_like(like, shape, like.field(kFormat) || shape.mem_size() != static_cast<uint64_t>(shape.nbytes()));
+  View view = allocate_like(like, shape,
+                            like.field(kFormat) || shape.mem_size() != static_cast<uint64_t>(shape.nbytes()));
   view.metadata = like.metadata;
   if (!senseless) view.info = like.info;
   return to_tensor(std::move(view));
@@ -41,7 +44,8 @@ nb::object empty(nb::handle lengths, nb::handle dtype, nb::handle device, bool z
   const StridedShape shape(read_dtype(dtype), given);
   const DLDevice where = read_device(device);
   if (where.device_type == kDLCPU) return to_tensor(allocate_view(shape, zeroed));
-  return to_tensor(nb::cast<const View&>(callback("allocate", shape, nb::none(), device_object(where), nb::none(), zeroed)[1]));
+  return to_tensor(nb::cast<const View&>(
+      callback("allocate", shape, nb::none(), device_object(where), nb::none(), zeroed)[1]));
 }
 
 // The exchange API. Tensors have no current stream, so it names the default one, and orders that one.
@@ -50,7 +54,8 @@ int export_tensor(void* tensor, DLManagedTensorVersioned** out) {
   const auto body = [&] {
     Source source(static_cast<PyObject*>(tensor));
     const nb::object original = source.view.storage;
-    const View view = nb::cast<const View&>(hand_off(std::move(source), {}, *Backend(callbacks.attr("DLPACK_CONSUMER")).target));
+    const View view = nb::cast<const View&>(
+        hand_off(std::move(source), {}, *Backend(callbacks.attr("DLPACK_CONSUMER")).target));
     if (!on_host(view.device)) callback("lend_to_consumer", view, nb::none());
     *out = to_managed(view, dlpack_flags(view, !view.storage.is(original)));
   };
@@ -80,15 +85,20 @@ int allocate_tensor(DLTensor* prototype, DLManagedTensorVersioned** out, void* c
   };
   if (succeeds(body)) return 0;
   const nb::python_error error;
-  set_error(context, error.matches(PyExc_MemoryError) ? "MemoryError" : "ValueError", nb::str(error.value()).c_str());
+  set_error(context, error.matches(PyExc_MemoryError) ? "MemoryError" : "ValueError",
+            nb::str(error.value()).c_str());
   return -1;
 }
 
 int default_stream(DLDeviceType, int32_t, void** stream) { return *stream = nullptr, 0; }
 
 // It offers no borrowed DLTensor, whose strides would have to count elements.
-DLPackExchangeAPI exchange_table = {
-    {{DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION}, nullptr}, allocate_tensor, export_tensor, import_tensor, nullptr, default_stream};
+DLPackExchangeAPI exchange_table = {{{DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION}, nullptr},
+                                    allocate_tensor,
+                                    export_tensor,
+                                    import_tensor,
+                                    nullptr,
+                                    default_stream};
 
 }  // namespace
 

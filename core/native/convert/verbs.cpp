@@ -10,8 +10,20 @@
 namespace tw {
 namespace {
 
-enum Parameter { kValue, kTarget, kDType, kDevice, kLayoutText, kShape, kCopy, kWillNotWrite, kWhy, kParameters };
-constexpr const char* kNames[kParameters] = {"x", "target", "dtype", "device", "layout", "shape", "copy", "will_not_write", "why"};
+enum Parameter {
+  kValue,
+  kTarget,
+  kDType,
+  kDevice,
+  kLayoutText,
+  kShape,
+  kCopy,
+  kWillNotWrite,
+  kWhy,
+  kParameters
+};
+constexpr const char* kNames[kParameters] = {"x",     "target", "dtype",          "device", "layout",
+                                             "shape", "copy",   "will_not_write", "why"};
 nb::handle names[kParameters];
 
 // Null for a parameter that was not given, or for an optional one that was given as None.
@@ -26,7 +38,8 @@ struct Verb {
   PyMethodDef method;
 };
 
-void read_arguments(const Verb& verb, PyObject* const* given, size_t count, PyObject* keywords, Arguments& found) {
+void read_arguments(const Verb& verb, PyObject* const* given, size_t count, PyObject* keywords,
+                    Arguments& found) {
   const auto refuse = [&](const char* problem, auto detail) {
     PyErr_Format(PyExc_TypeError, "%s() %S", verb.name, format(problem, detail).ptr());
     throw nb::python_error();
@@ -56,7 +69,8 @@ Request read_request(const Arguments& given) {
     request.copy = copy.is(Py_True) ? Request::kAlways : Request::kNever;
   }
   if (const nb::handle promise = given[kWillNotWrite]) {
-    if (!PyBool_Check(promise.ptr())) fail("ArgumentError", "will_not_write must be True or False, not {!r}", promise);
+    if (!PyBool_Check(promise.ptr()))
+      fail("ArgumentError", "will_not_write must be True or False, not {!r}", promise);
     if (promise.is(Py_True)) request.use = Request::kReads;
   }
   if (given[kWhy]) request.copy = Request::kAlways, request.why = given[kWhy];
@@ -85,7 +99,9 @@ nb::object each_tensor(nb::handle value, Function function) {
 nb::object convert(const Arguments& given) {
   const Request request = read_request(given);
   const Backend to = named_backend(given[kTarget]);
-  return each_tensor(given[kValue], [&](nb::handle x, HeldImporter&& importer) { return hand_off(Source(x, std::move(importer), request.dtype), request, *to.target); });
+  return each_tensor(given[kValue], [&](nb::handle x, HeldImporter&& importer) {
+    return hand_off(Source(x, std::move(importer), request.dtype), request, *to.target);
+  });
 }
 
 nb::object explain(const Arguments& given) {
@@ -97,7 +113,8 @@ nb::object explain(const Arguments& given) {
       fail("ArgumentError", "explaining a DLPack capsule would consume it. Call from_dlpack on it first.");
     Source source(x, std::move(importer), request.dtype);
     const Decision decision = plan(source, request, *to.target);
-    if (decision.copies()) decisions.append(nb::make_tuple(reasons_in_words(source, request, decision), decision.nbytes));
+    if (decision.copies())
+      decisions.append(nb::make_tuple(reasons_in_words(source, request, decision), decision.nbytes));
     return nb::borrow(x);
   });
   return decisions;
@@ -105,7 +122,8 @@ nb::object explain(const Arguments& given) {
 
 nb::object to_target(const Arguments& given) {
   const Request request = read_request(given);
-  return hand_off(Source(given[kValue], request.dtype), request, given[kTarget] ? *Backend(given[kTarget]).target : tensor_target());
+  return hand_off(Source(given[kValue], request.dtype), request,
+                  given[kTarget] ? *Backend(given[kTarget]).target : tensor_target());
 }
 
 nb::object to_own_kind(const Arguments& given) {
@@ -115,7 +133,8 @@ nb::object to_own_kind(const Arguments& given) {
 }
 
 nb::object to_consumer(const Arguments& given) {
-  return hand_off(Source(given[kValue]), read_request(given), *Backend(callbacks.attr("DLPACK_CONSUMER")).target);
+  return hand_off(Source(given[kValue]), read_request(given),
+                  *Backend(callbacks.attr("DLPACK_CONSUMER")).target);
 }
 
 // clang-format off
@@ -195,7 +214,8 @@ void add_verbs(nb::module_& module, std::index_sequence<kIndex...>) {
 void bind_verbs(nb::module_& module) {
   for (int i = 0; i < kParameters; ++i) names[i] = interned(kNames[i]);
   add_verbs(module, std::make_index_sequence<std::size(verbs)>());
-  module.attr("copy_scopes") = copy_scopes = own(PyContextVar_New("tensorway_copy_scopes", nb::tuple().ptr())).release();
+  module.attr("copy_scopes") = copy_scopes =
+      own(PyContextVar_New("tensorway_copy_scopes", nb::tuple().ptr())).release();
 
   const auto any = nb::arg().none();
   module.attr("MAX_DEPTH") = kMaxDepth;
@@ -203,7 +223,8 @@ void bind_verbs(nb::module_& module) {
   module.def(
       "map_tensors",
       [](nb::handle function, nb::handle value, bool reuses) {
-        return map_tensors([function](nb::handle leaf, HeldImporter&&) { return call(function, leaf); }, value, reuses);
+        return map_tensors([function](nb::handle leaf, HeldImporter&&) { return call(function, leaf); },
+                           value, reuses);
       },
       nb::arg("function"), nb::arg("value").none(), nb::arg("reuses") = false);
   module.def(

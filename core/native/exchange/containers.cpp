@@ -60,8 +60,9 @@ class Walk {
   nb::object rebuild(nb::handle value, const Place& place) {
     PyObject* given = value.ptr();
     const bool exact = is_exact_container(given);
-    nb::object children = !exact ? callback("children_of", value)
-                                 : own(PyDict_CheckExact(given) ? PyDict_Copy(given) : PySequence_List(given));
+    nb::object children = !exact
+                              ? callback("children_of", value)
+                              : own(PyDict_CheckExact(given) ? PyDict_Copy(given) : PySequence_List(given));
     bool changed = false;
     const auto replace = [&](nb::handle key, size_t index, nb::handle child) {
       nb::object result = visit(child, {&place, key, index, place.depth + 1});

@@ -168,7 +168,8 @@ nb::object to_capsule(const View& view, bool versioned, bool copied) {
 
 const DLPackExchangeAPI* exchange_api(nb::handle capsule) {
   if (!PyCapsule_IsValid(capsule.ptr(), kExchangeApiName)) return nullptr;
-  auto* header = static_cast<const DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule.ptr(), kExchangeApiName));
+  auto* header =
+      static_cast<const DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule.ptr(), kExchangeApiName));
   while (header && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
   auto* api = reinterpret_cast<const DLPackExchangeAPI*>(header);
   return api && api->managed_tensor_from_py_object_no_sync ? api : nullptr;

@@ -8,7 +8,8 @@ using namespace nb::literals;
 namespace tw {
 namespace {
 
-nb::handle importers;  // the dict from a type to its Importer, which a callback fills when a type is first seen
+nb::handle
+    importers;  // the dict from a type to its Importer, which a callback fills when a type is first seen
 nb::handle dtype_name, enter_name, exit_name;
 
 bool holds(nb::handle predicate, nb::handle value) { return predicate && is_true(call(predicate, value)); }
@@ -43,7 +44,8 @@ void explaining_failure(const Source& source, Step step) {
     if (!backend || !error.matches(PyExc_Exception)) throw;
     backend.attr("refuse")(source.value);
     if (!source.importer->route.gives_dlpack || error.matches(error_class("TensorwayError"))) throw;
-    fail("ExchangeError", "a {} refused to export itself: {}", callback("type_name", source.value), error.value());
+    fail("ExchangeError", "a {} refused to export itself: {}", callback("type_name", source.value),
+         error.value());
   }
 }
 
@@ -121,7 +123,8 @@ void take_share(Source& source) {
 Source::Source(nb::handle value, HeldImporter its_importer, const DType* wanted, bool truncates)
     : value(value), importer(std::move(its_importer)) {
   if (importer->builds) {
-    view = from_ndarray(importer->route.given[0](value, or_none(wanted ? wanted->object : nullptr), truncates));
+    view =
+        from_ndarray(importer->route.given[0](value, or_none(wanted ? wanted->object : nullptr), truncates));
     return;
   }
   explaining_failure(*this, [&] {
@@ -157,7 +160,8 @@ void Source::freeze_storage() const {
 
 nb::object Source::alias(const std::optional<StridedShape>& reshaped) const {
   const Guard guard(*importer);
-  const nb::object plain = holds(importer->is_tracked, value) ? call(item(importer->alias, 0), value) : nb::borrow(value);
+  const nb::object plain =
+      holds(importer->is_tracked, value) ? call(item(importer->alias, 0), value) : nb::borrow(value);
   return reshaped ? item(importer->alias, 1)(plain, shape_of(*reshaped)) : plain;
 }
 
@@ -167,7 +171,8 @@ HeldImporter::HeldImporter(nb::handle value) : object_(nb::borrow(lookup(importe
 }
 
 bool is_tensor(nb::handle value, const Importer& importer) {
-  if (importer.target) return !importer.target->has_is_tensor || is_true(importer.backend.attr("is_tensor")(value));
+  if (importer.target)
+    return !importer.target->has_is_tensor || is_true(importer.backend.attr("is_tensor")(value));
   return importer.route.kind != Route::kSteps || is_true(callback("is_foreign_tensor", value));
 }
 
@@ -179,23 +184,33 @@ void bind_importer(nb::module_& module) {
   nb::class_<Importer>(module, "Importer")
       .def(
           "__init__",
-          [](Importer* self, Given route, Given backend, bool plain, bool builds, bool dlpack, Given is_tracked,
-             Given is_negated, Given is_conjugated, Given byte_dtypes, Given backing, Given owner, Given bounds,
-             Given freeze, Given alias, Given guard) {
-            new (self) Importer{Route(route, dlpack), or_null(backend),
-                                backend.is_none() ? nullptr : Backend(backend).target, plain, builds,
-                                or_null(is_tracked), or_null(is_negated), or_null(is_conjugated),
-                                or_null(byte_dtypes), or_null(backing), or_null(owner), or_null(bounds),
-                                or_null(freeze), or_null(alias), or_null(guard)};
+          [](Importer* self, Given route, Given backend, bool plain, bool builds, bool dlpack,
+             Given is_tracked, Given is_negated, Given is_conjugated, Given byte_dtypes, Given backing,
+             Given owner, Given bounds, Given freeze, Given alias, Given guard) {
+            new (self) Importer{Route(route, dlpack),
+                                or_null(backend),
+                                backend.is_none() ? nullptr : Backend(backend).target,
+                                plain,
+                                builds,
+                                or_null(is_tracked),
+                                or_null(is_negated),
+                                or_null(is_conjugated),
+                                or_null(byte_dtypes),
+                                or_null(backing),
+                                or_null(owner),
+                                or_null(bounds),
+                                or_null(freeze),
+                                or_null(alias),
+                                or_null(guard)};
           },
           "route"_a, optional("backend"), "plain"_a = true, "builds"_a = false, "dlpack"_a = false,
           optional("is_tracked"), optional("is_negated"), optional("is_conjugated"), optional("byte_dtypes"),
           optional("backing"), optional("owner"), optional("bounds"), optional("freeze"), optional("alias"),
           optional("guard"));
-  module.def("is_tensor", [](nb::handle value) { return is_tensor(value, *HeldImporter(value)); }, nb::arg().none());
   module.def(
-      "backend_of", [](nb::handle value) { return or_none(HeldImporter(value)->backend); },
-      nb::arg().none());
+      "is_tensor", [](nb::handle value) { return is_tensor(value, *HeldImporter(value)); }, nb::arg().none());
+  module.def(
+      "backend_of", [](nb::handle value) { return or_none(HeldImporter(value)->backend); }, nb::arg().none());
 }
 
 }  // namespace tw

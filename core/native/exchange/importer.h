@@ -30,9 +30,9 @@ class HeldImporter {
 struct Source {
   nb::handle value;
   HeldImporter importer;
-  View view;                   // it may have no Storage until hold()
-  nb::object copied;           // null, or the Copied that the backend gave in place of a view
-  nb::object owner;            // what Importer::owner gave
+  View view;          // it may have no Storage until hold()
+  nb::object copied;  // null, or the Copied that the backend gave in place of a view
+  nb::object owner;   // what Importer::owner gave
 
   // Reads no tensor's data. `wanted` and `truncates` tell how to build an array from Python numbers.
   Source(nb::handle value, HeldImporter importer, const DType* wanted, bool truncates = true);

@@ -28,14 +28,16 @@ nb::object run_exporter(const Exporter& exporter, View&& view) {
     return route.given.is(View::type) ? box<View>(View::type, std::move(view)) : to_tensor(std::move(view));
   // Asking for the owner to mark it is slow, so a Storage that only this view holds goes unmarked.
   // If the value comes back, it is wrapped once more, and that wrapper is marked when it leaves again.
-  const bool marks = !exporter.owner || view.readonly || !on_host(view.device) || Py_REFCNT(view.storage.ptr()) > 1;
+  const bool marks =
+      !exporter.owner || view.readonly || !on_host(view.device) || Py_REFCNT(view.storage.ptr()) > 1;
   nb::object value;
   if (route.kind == Route::kSteps) {
     value = route.pipe(to_capsule(view, false, false));
   } else {
     // DLPack does not say who owns the export if this fails; a leak is safer than a second free.
     void* result;
-    if (route.api->managed_tensor_to_py_object_no_sync(to_managed(view, 0), &result)) throw nb::python_error();
+    if (route.api->managed_tensor_to_py_object_no_sync(to_managed(view, 0), &result))
+      throw nb::python_error();
     value = nb::steal(static_cast<PyObject*>(result));
   }
   if (exporter.wrapper) value = wrap_value(exporter.wrapper, value);
@@ -97,23 +99,32 @@ void bind_target(nb::module_& module) {
             new (self) Exporter{Route(route, true), DTypeSet(dtypes), or_null(owner), or_null(wrapper)};
           },
           "route"_a, "dtypes"_a, "owner"_a = nb::none(), "wrapper"_a = nb::none())
-      .def("__call__", [](const Exporter& self, View view) { return view.live(), run_exporter(self, std::move(view)); });
+      .def("__call__",
+           [](const Exporter& self, View view) { return view.live(), run_exporter(self, std::move(view)); });
   nb::class_<Target>(module, "Target")
       .def(
           "__init__",
           [](Target* self, nb::handle backend, nb::handle certain, bool has_obstacles, bool has_is_tensor) {
             const auto flag = [backend](const char* name) { return is_true(backend.attr(name)); };
-            new (self) Target{backend, DTypeSet(certain), nb::cast<uint32_t>(backend.attr("refuses")),
+            new (self) Target{backend,
+                              DTypeSet(certain),
+                              nb::cast<uint32_t>(backend.attr("refuses")),
                               nb::dict(backend.attr("rebuilt")),
-                              nb::cast<std::optional<Exporter>>(backend.attr("exporter")), flag("immutable"),
-                              flag("falls_back"), flag("holds_host"), flag("allocates_on_host"), has_obstacles,
+                              nb::cast<std::optional<Exporter>>(backend.attr("exporter")),
+                              flag("immutable"),
+                              flag("falls_back"),
+                              flag("holds_host"),
+                              flag("allocates_on_host"),
+                              has_obstacles,
                               has_is_tensor};
           },
           "backend"_a, "certain"_a, "has_obstacles"_a, "has_is_tensor"_a);
   module.def("export", [](nb::handle backend, const View& view, bool writes) {
     return export_view(*Backend(backend).target, View(view.live()), writes);
   });
-  module.def("is_exchange_api", [](nb::handle capsule) { return exchange_api(capsule) != nullptr; }, nb::arg().none());
+  module.def(
+      "is_exchange_api", [](nb::handle capsule) { return exchange_api(capsule) != nullptr; },
+      nb::arg().none());
 }
 
 }  // namespace tw

@@ -45,7 +45,8 @@ Integers resolve_shape(nb::handle wanted, int64_t size) {
   int64_t *free = nullptr, known = 1;
   for (int64_t& length : shape) {
     if (length < -1 || (length == -1 && free))
-      fail("ArgumentError", "cannot reshape to {!r}: lengths must be 0 or more, and only one may be -1", wanted);
+      fail("ArgumentError", "cannot reshape to {!r}: lengths must be 0 or more, and only one may be -1",
+           wanted);
     if (length == -1)
       free = &length;
     else if (__builtin_mul_overflow(known, length, &known))
@@ -99,7 +100,8 @@ AxisOrder axis_order(const LayoutSides& sides, nb::handle layout, size_t rank) {
          "'NHWC->NCHW'. Only a Tensor with labels can do without the first side.",
          layout);
   if (order->size() != rank)
-    fail("ArgumentError", "the layout {!r} names {} axes, but the tensor has {}", layout, order->size(), rank);
+    fail("ArgumentError", "the layout {!r} names {} axes, but the tensor has {}", layout, order->size(),
+         rank);
   return std::move(*order);
 }
 

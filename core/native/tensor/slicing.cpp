@@ -30,7 +30,8 @@ Span read_index(nb::handle index, size_t axis, int64_t length) {
   PyErr_Clear();
   fail("ArgumentError",
        "an index must be an integer, a slice of integers with a step other than 0, or '...', not {!r}. "
-       "For other kinds, index the result of .numpy() or .torch().", index);
+       "For other kinds, index the result of .numpy() or .torch().",
+       index);
 }
 
 // Packed elements have no strides, so a window on them must be one run of whole bytes.
@@ -41,7 +42,9 @@ int64_t packed_offset(const View& base, const View& view, int64_t first) {
     is_run &= view.axes[i].length == 1 || view.axes[i].stride == dense;
   const int64_t each = 8 / base.dtype->bits, end = first + dense;
   if (dense && (!is_run || first % each || (end % each && end != base.size)))
-    fail("UnsupportedError", "a view of packed {} must be one run of whole bytes. Cast it to a wider dtype first.", base.dtype->object);
+    fail("UnsupportedError",
+         "a view of packed {} must be one run of whole bytes. Cast it to a wider dtype first.",
+         base.dtype->object);
   return first / each;
 }
 
@@ -72,12 +75,14 @@ nb::object region(View base, nb::handle start, nb::handle shape) {
   const size_t rank = base.live().axes.size();
   const Integers starts = read_integers(start, "start"), lengths = read_integers(shape, "shape");
   if (starts.size() != rank || lengths.size() != rank)
-    fail("ArgumentError", "a region of a tensor of rank {} needs that many starts and lengths, not {!r} and {!r}",
-         rank, start, shape);
+    fail("ArgumentError",
+         "a region of a tensor of rank {} needs that many starts and lengths, not {!r} and {!r}", rank, start,
+         shape);
   Span spans[kMaxRank];
   for (size_t i = 0; i < rank; ++i) {
     if (starts[i] < 0 || lengths[i] < 0 || lengths[i] > base.axes[i].length - starts[i])
-      fail("OutOfRangeError", "the region at {!r} of shape {!r} leaves axis {} of a tensor of shape {}", start, shape, i, shape_of(base));
+      fail("OutOfRangeError", "the region at {!r} of shape {!r} leaves axis {} of a tensor of shape {}",
+           start, shape, i, shape_of(base));
     spans[i] = {starts[i], lengths[i], 1, false};
   }
   return window(base, spans);
@@ -85,8 +90,7 @@ nb::object region(View base, nb::handle start, nb::handle shape) {
 
 nb::object select(View base, const nb::handle* indices, size_t count, bool keeps_axes) {
   const size_t rank = base.live().axes.size();
-  if (count > rank)
-    fail("OutOfRangeError", "got {} indices for a tensor of rank {}", count, rank);
+  if (count > rank) fail("OutOfRangeError", "got {} indices for a tensor of rank {}", count, rank);
   Span spans[kMaxRank];
   for (size_t i = 0; i < rank; ++i) {
     spans[i] =

@@ -59,7 +59,8 @@ int export_buffer(DLDevice device, Py_buffer* buffer, Fill fill) {
   buffer->obj = nullptr;
   const auto body = [&] {
     if (!on_host(device)) fail("ExchangeError", "device memory has no host buffer; move it to the CPU first");
-    if (fill() != 0) fail("ExchangeError", "cannot give this buffer: {}", nb::borrow(nb::python_error().value()));
+    if (fill() != 0)
+      fail("ExchangeError", "cannot give this buffer: {}", nb::borrow(nb::python_error().value()));
   };
   return succeeds(body) ? 0 : -1;
 }

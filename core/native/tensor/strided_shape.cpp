@@ -5,7 +5,7 @@ namespace {
 
 int64_t bounded_product(int64_t a, int64_t b) {
   int64_t product;
-  if (__builtin_mul_overflow(a, b, &product) || product > kMaxBytes || product < -kMaxBytes) 
+  if (__builtin_mul_overflow(a, b, &product) || product > kMaxBytes || product < -kMaxBytes)
     fail("ArgumentError", "the shape and strides overflow: a tensor may span at most 2**59 bytes");
   return product;
 }
@@ -34,8 +34,7 @@ void StridedShape::measure(bool strided) {
   high = itemsize;
   for (size_t i = axes.size(); i-- > 0;) {
     Axis& axis = axes[i];
-    if (axis.length < 0)
-      fail("ArgumentError", "axis {} has a negative length ({})", i, axis.length);
+    if (axis.length < 0) fail("ArgumentError", "axis {} has a negative length ({})", i, axis.length);
     const int64_t steps = (traits & kPaired) && i + 1 == axes.size() ? axis.length / 2 : axis.length;
     if (!strided) axis.stride = dense;
     if (steps > 1) {  // the stride of a shorter axis means nothing
@@ -55,7 +54,8 @@ void StridedShape::measure(bool strided) {
   traits |= found;
   if (dtype->sub_byte() && !(traits & kUnpacked)) traits |= kBitPacked;
   if (bit_dense()) {
-    if (found && size) fail("UnsupportedError", "packed sub-byte elements must be dense, but strides were given");
+    if (found && size)
+      fail("UnsupportedError", "packed sub-byte elements must be dense, but strides were given");
     high = nbytes();
   }
   if (size == 0) {  // nothing can be misread where there is nothing to read

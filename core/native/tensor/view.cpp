@@ -11,8 +11,7 @@ void View::settle(bool strided) {
     if (on_host(device) && (!address || !aligned)) address = reinterpret_cast<uintptr_t>(nothing);
     return;
   }
-  if (!address)
-    fail("ExchangeError", "the tensor has {} elements but a null data pointer", size);
+  if (!address) fail("ExchangeError", "the tensor has {} elements but a null data pointer", size);
   if (address < static_cast<uintptr_t>(-low) || address + high < address)
     fail("ExchangeError", "the strides reach outside the address space");
   if (readonly) traits |= kReadOnly;

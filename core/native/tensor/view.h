@@ -19,9 +19,9 @@ struct View : StridedShape {
   uintptr_t address = 0;  // of the first element
   DLDevice device = kCpu;
   bool readonly = false;
-  nb::object storage;  // null once closed
+  nb::object storage;   // null once closed
   nb::object metadata;  // null, or the Metadata of these elements
-  nb::object info;     // null, or the TensorInfo that this very view was made from
+  nb::object info;      // null, or the TensorInfo that this very view was made from
 
   static inline nb::handle type, tensor_type;
 

@@ -1,6 +1,5 @@
 import struct
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,9 +7,9 @@ import pytest
 import tensorway as tw
 from tensorway import Quant, Tensor, TensorInfo
 
-from support import run_python
+from support import ROOT, run_python
 
-STORED = Path(__file__).parent / "stored/format-1.block"
+STORED = ROOT / "tests/core/stored/format-1.block"
 STORED_INFO = TensorInfo.create_nd(
     (2, 3), "int8", (8, 1), layout="NC", quant=Quant([0.5, 0.1], [1, -2], axis=0)
 )

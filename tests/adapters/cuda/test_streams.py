@@ -3,7 +3,6 @@
 import gc
 import threading
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from cuda.bindings import driver as cu
 import tensorway as tw
 from tensorway.core.devices import streams
 
-from support import capsules, gpu, run_python
+from support import ROOT, capsules, gpu, run_python
 
 pytestmark = pytest.mark.usefixtures("driver")
 
@@ -372,7 +371,7 @@ def test_a_busy_stream_holds_up_only_its_own_memory():
 
 def test_the_process_exits_cleanly_while_memory_is_being_released():
     code = f"""
-        import sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+        import sys; sys.path.insert(0, {str(ROOT / "tests")!r})
         import torch, tensorway as tw
         from support import simulator
         {"simulator.install()" if gpu.is_simulated() else ""}

@@ -1,11 +1,12 @@
+import functools
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tensorway as tw
 
+from support import ROOT
 from support.frameworks import DTYPES, assert_same, sample
 
 
@@ -35,7 +36,7 @@ def test_protocol_5_carries_the_data_out_of_band():
 
 
 def test_what_format_1_stored_still_opens():
-    stored = pickle.loads((Path(__file__).parent / "stored/format-1.pickle").read_bytes())
+    stored = pickle.loads((ROOT / "tests/core/stored/format-1.pickle").read_bytes())
     assert (stored["tensor"].dtype, stored["tensor"].tolist()) == (tw.bfloat16, [[1, 2, 3], [4, 5, 6]])
     assert (stored["packed"].dtype, stored["packed"].tolist()) == (tw.int4, [-8, 7, 1])
     assert stored["info"] == tw.TensorInfo.create_nd((2, 3), "float32", (16, 4))
@@ -77,7 +78,7 @@ def test_the_whole_info_survives(name, protocol):
 
 
 def test_the_whole_infos_that_format_1_stored_still_open():
-    stored = pickle.loads((Path(__file__).parent / "stored/format-1-infos.pickle").read_bytes())
+    stored = pickle.loads((ROOT / "tests/core/stored/format-1-infos.pickle").read_bytes())
     for name, info in WHOLE_INFOS.items():
         assert_counts(stored[name], info)
 
@@ -111,3 +112,17 @@ def test_reports_and_errors_cross_processes():
     ):
         back = pickle.loads(pickle.dumps(error))
         assert (type(back), str(back)) == (type(error), "gone")
+
+
+def test_the_functions_and_classes_that_format_1_named_still_open():
+    stored = pickle.loads((ROOT / "tests/core/stored/format-1-names.pickle").read_bytes())
+    assert len(stored) > 70
+    for name, value in stored.items():
+        assert value is functools.reduce(getattr, name.removeprefix("tensorway.").split("."), tw)
+    assert b"core.t" not in pickle.dumps(stored)  # new pickles name no module that may move
+
+
+@pytest.mark.parametrize("name", ["numpy", "tensorway"])
+def test_a_backend_that_was_used_can_be_pickled(name):
+    value = tw.convert(np.ones(2), name)
+    assert pickle.loads(pickle.dumps(tw.backend(name))).cast(value, "int8").dtype == "int8"

@@ -2,7 +2,6 @@
 
 import shutil
 import textwrap
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,11 +10,11 @@ import tensorway as tw
 from tensorway.core.backends import plugins
 from tensorway.testing import CHECKS, check_backend
 
-from support import run_python
+from support import ROOT, run_python
 from support.agreement import converted
 from support.interrupts import interrupted_everywhere
 
-EXAMPLE = Path(__file__).parents[2] / "examples/plugin"
+EXAMPLE = ROOT / "examples/plugin"
 
 PLUGIN = """
 import numpy as np, tensorway as tw

@@ -80,7 +80,7 @@ def test_a_consumers_bad_stream_is_refused(stream):
 @pytest.mark.parametrize("stream", [-1, "default", 1.0])
 def test_an_owners_bad_stream_is_refused_and_nothing_is_released(stream):
     released = []
-    with pytest.raises(tw.ArgumentError, match="a stream is"):
+    with pytest.raises(tw.ArgumentError, match="a stream must be"):
         tw.Tensor.wrap(4096, INFO, device="cuda:63", stream=stream, release=released.append)
     assert released == []
 

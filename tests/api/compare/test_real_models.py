@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download
 
 import tensorway as tw
 
+from support import ROOT
 from support.networks import with_fault
 
 pytestmark = pytest.mark.download
@@ -117,6 +118,6 @@ def test_the_ranking_of_a_quantized_model_starts_where_rounding_does_and_finds_a
 
 
 def test_the_example_finds_its_planted_fault(capsys):
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/find_divergence.py"), run_name="__main__")
+    runpy.run_path(str(ROOT / "examples/find_divergence.py"), run_name="__main__")
     assert "First divergence: encoder.layer.3.output.LayerNorm" in capsys.readouterr().out
     assert "<svg" in Path("divergence.html").read_text("utf-8")

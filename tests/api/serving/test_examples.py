@@ -20,10 +20,10 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tensorway import serving
 
-from support import models
+from support import ROOT, models
 from support.frameworks import assert_same, sample
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 LENGTH = "Inference-Header-Content-Length"
 LIMIT = 2**20
 

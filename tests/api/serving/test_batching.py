@@ -160,7 +160,7 @@ QUANTIZED = tw.Tensor(tw.TensorInfo.create_nd((1, 2), "int8", quant=tw.Quant(0.5
         ([{"a": ONE}], {"ragged": ["b"]}, "'b'"),
         ([{"a": ONE}], {"ragged": ["a"], "axis": 2}, "no axis 2"),
         ([ONE], {"axis": 2}, "no axis 2"),
-        ([ONE], {"axis": 0}, "axis is"),
+        ([ONE], {"axis": 0}, "axis must be"),
         ([ONE], {"side": "top"}, "side"),
         ([ONE], {"multiple_of": 0}, "multiple_of"),
         ([ONE], {"multiple_of": 2**60}, "bytes"),
