@@ -5,14 +5,11 @@ from __future__ import annotations
 import html
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from tensorway._compare import wording
 from tensorway._compare.difference import Layer
+from tensorway._compare.findings import Findings
 from tensorway._names import printable
-
-if TYPE_CHECKING:
-    from tensorway._compare.report import Report
 
 _STYLE = """
 :root { color-scheme: light dark; --ok: #1769aa; --bad: #c62828; --rule: #8884; --faint: #667 }
@@ -96,7 +93,7 @@ def _plot(layers: Sequence[Layer], first: Layer | None) -> str:
     )
 
 
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     verdict, first = _text(wording.verdict(report)), report.first_divergence
     parts = [
         f"<h1{_mark(report.ok)}>{verdict}</h1>",

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from tensorway._compare import page, wording
-from tensorway._compare.difference import Difference, Layer
+from tensorway._compare.difference import Difference
+from tensorway._compare.findings import Findings
 from tensorway._files.atomic import staged
 from tensorway._files.contents import PathLike, as_path
 from tensorway.core import pickling
@@ -20,32 +20,10 @@ JSON_FORMAT = 1
 
 @pickling.record
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Findings):
     """The result of a comparison. It is true if the two sides agree, and prints as a table."""
 
     __module__ = "tensorway"
-
-    outputs: Mapping[str, Difference]
-    layers: tuple[Layer, ...] = ()
-    """In the order in which they run."""
-    unmatched: Mapping[str, str] = field(default_factory=dict)
-    """The layers that could not be compared, each with the reason."""
-    notes: tuple[str, ...] = ()
-    reference: str = "reference"
-    candidate: str = "candidate"
-
-    @property
-    def ok(self) -> bool:
-        return all(each.ok for each in (*self.outputs.values(), *self.layers))
-
-    @property
-    def first_divergence(self) -> Layer | None:
-        return next((each for each in self.layers if not each.ok), None)
-
-    @property
-    def ranking(self) -> tuple[Layer, ...]:
-        """The layers that add error, those that add most first."""
-        return tuple(sorted((each for each in self.layers if each.growth > 0), key=lambda each: -each.growth))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, as in the JSON file."""

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from tensorway._compare.difference import Difference, Layer
+from tensorway._compare.findings import Findings
 from tensorway._names import counted, printable, some, table
-
-if TYPE_CHECKING:
-    from tensorway._compare.report import Report
 
 COLUMNS = ("tensor", "max abs", "at", "max rel", "at", "cosine", "outside", "result")
 RANKING_COLUMNS = ("adds most error", "added", "error")
@@ -64,7 +61,7 @@ def row(found: Difference) -> list[str]:
     ]
 
 
-def ranked(report: Report) -> Sequence[Layer]:
+def ranked(report: Findings) -> Sequence[Layer]:
     """Where all agree, a ranking would be of rounding noise."""
     return () if report.ok else report.ranking[:_MOST_RANKED]
 
@@ -73,7 +70,7 @@ def ranking_row(layer: Layer) -> list[str]:
     return [layer.name, number(layer.growth), number(layer.error)]
 
 
-def verdict(report: Report) -> str:
+def verdict(report: Findings) -> str:
     def count(rows: Sequence[Difference], noun: str) -> str:
         part = len(rows) if report.ok else sum(not each.ok for each in rows)
         return f"{part:,} of {counted(len(rows), noun)}"
@@ -84,7 +81,7 @@ def verdict(report: Report) -> str:
     return f"OK: {counts} within tolerance" if report.ok else f"MISMATCH in {counts}"
 
 
-def text(report: Report) -> str:
+def text(report: Findings) -> str:
     outputs = list(report.outputs.values())
     shown = outputs if len(outputs) <= _MOST_ROWS else sorted(outputs, key=lambda each: each.ok)[:_MOST_ROWS]
     lines = table(("output", *COLUMNS), map(row, shown))
