@@ -7,7 +7,7 @@ import numpy as np
 from tensorway.core._native import Exporter, Importer, Trait
 from tensorway.core.backends.base import BaseBackend
 from tensorway.core.errors import UnsupportedError
-from tensorway.core.exchange import foreign
+from tensorway.core.exchange.array_protocols import MASK_WOULD_BE_LOST, is_masked
 from tensorway.core.types import dtypes
 
 Array = np.ndarray[Any, Any]
@@ -18,15 +18,15 @@ _SCALARS: tuple[type, ...] = (np.longlong, np.ulonglong, *(each.numpy.type for e
 class NumpyBackend(BaseBackend[Array]):
     name = "numpy"
     dtypes = frozenset(dtypes.ALL)
-    # ml_dtypes holds sub-byte elements one in each byte.
-    refuses = Trait.ENCODINGS & ~Trait.UNPACKED | Trait.BIT_PACKED
+    # ml_dtypes holds sub-byte elements one in each byte. NumPy takes any byte but 0 for True.
+    refuses = Trait.ENCODINGS & ~(Trait.UNPACKED | Trait.LOOSE_BOOLS) | Trait.BIT_PACKED
     exporter = Exporter(np.ndarray, dtypes)
 
     def owns(self, value: object) -> bool:
         return isinstance(value, (np.ndarray, *_SCALARS))
 
     def importer(self, kind: type) -> Importer:
-        if foreign.is_masked(kind):
+        if is_masked(kind):
             return Importer((_refuse_masked,), self)
         return Importer(
             np.ndarray if issubclass(kind, np.ndarray) else (np.asarray,), self, plain=kind is np.ndarray
@@ -34,9 +34,7 @@ class NumpyBackend(BaseBackend[Array]):
 
 
 def _refuse_masked(value: Array) -> NoReturn:
-    raise UnsupportedError(
-        "a masked array's mask would be lost. Pass x.filled(value), or x.data to drop the mask."
-    )
+    raise UnsupportedError(MASK_WOULD_BE_LOST)
 
 
 BACKEND = NumpyBackend()

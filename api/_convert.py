@@ -14,11 +14,13 @@ from tensorway.core.exchange import foreign
 from tensorway.core.tensors.tensor import Tensor
 from tensorway.core.types.device import DeviceLike
 from tensorway.core.types.dtypes import DTypeLike
+from tensorway.core.types.natives import Nulls
 
 __all__ = [
     "Explanation",
     "as_tensor",
     "backend",
+    "backend_of",
     "cast",
     "convert",
     "explain",
@@ -31,6 +33,11 @@ __all__ = [
 def backend(name: str) -> Backend[Any]:
     """One of "numpy", "torch", "ort", "jax", "cupy", "openvino", "arrow" and "tensorway", or a plugin's."""
     return registry.backend(name)
+
+
+def backend_of(x: object) -> Backend[Any] | None:
+    """The backend whose tensor x is, or None. Its `name` is a target for `convert`."""
+    return _native.backend_of(x)
 
 
 def from_dlpack(x: object, *, copy: bool | None = None, stream: object = None) -> Tensor:
@@ -63,17 +70,20 @@ class Explanation:
 
 def explain(
     x: object,
-    target: str,
+    target: str | None = None,
     dtype: DTypeLike = None,
     device: DeviceLike = None,
     layout: str | None = None,
     copy: bool | None = None,
     will_not_write: bool = False,
+    *,
+    like: object = None,
+    nulls: Nulls = None,
 ) -> Explanation:
     """Whether `convert` with the same arguments would copy, and why. It moves no data.
 
     It raises what `convert` would raise, but for CopyRequiredError: `copies` tells that.
     """
-    copying = _native.explain(x, target, dtype, device, layout, copy, will_not_write)
+    copying = _native.explain(x, target, dtype, device, layout, copy, will_not_write, like=like, nulls=nulls)
     reasons = tuple(reason for reasons, _ in copying for reason in reasons)
     return Explanation(bool(reasons), reasons, sum(nbytes for _, nbytes in copying))

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from enum import Enum
 from types import ModuleType
-from typing import Any, Final, final, overload
+from typing import Any, Final, Literal, TypedDict, Unpack, final, overload
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from tensorway.core.types.device import Device, DeviceLike
 from tensorway.core.types.dtypes import DType, DTypeLike
 from tensorway.core.types.info import TensorInfo
 from tensorway.core.types.metadata import Metadata
+from tensorway.core.types.natives import IsTorch, JaxArray, Nulls, OrtValue, Own, TensorLike, TorchTensor
 from tensorway.core.types.shapes import Shape, ShapeLike
 
 _Array = np.ndarray[Any, Any]
@@ -47,7 +48,9 @@ class Trait:
     CONJUGATED: Final[int]
     UNPACKED: Final[int]
     PAIRED: Final[int]
+    LOOSE_BOOLS: Final[int]
     PRODUCER_COPY: Final[int]
+    SCATTERED: Final[int]
     ENCODINGS: Final[int]
     CAST: Final[int]
     LAYOUT: Final[int]
@@ -144,8 +147,8 @@ def as_strided(
 def as_cpu(view: View, /) -> View:
     """The view, with pinned memory labelled as the CPU's."""
 
-def with_owner(view: View, owner: object, /) -> View:
-    """The view on a new Storage of the same span. `owner` must keep the old one alive."""
+def with_owner(view: View, owner: object, sealed: bool = False) -> View:
+    """The view on a new Storage of the same span, or an empty one if sealed. `owner` holds the old one."""
 
 def owner(view: View, /) -> Any:
     """What keeps the memory alive, under any number of Storages."""
@@ -160,6 +163,9 @@ def set_metadata(view: View, metadata: Metadata | None, info: TensorInfo | None 
     """For a view that nobody else holds yet."""
 
 def traits(view: View, /) -> int: ...
+def with_bools_checked(view: View, /) -> View:
+    """With the trait LOOSE_BOOLS if it applies, which takes reading every element."""
+
 def storage_shape(view: View, /) -> Shape: ...
 def logical_shape(view: View, /) -> Shape: ...
 def to_tensor(view: View, /) -> Tensor: ...
@@ -195,6 +201,7 @@ class Importer:
 
     plain: the value can be the result of a hand-off to its own framework.
     builds: the one step makes an array of Python numbers, as `python_values.to_array` does.
+    tabular: the one step also takes the wanted dtype. In a container, a value that it refuses is left alone.
     dlpack: the steps tell no stream, so `track` is asked about a value on a device.
     is_tracked: whether autograd follows the value, so that even its own framework gets an alias.
     is_negated, is_conjugated: whether the value has that lazy bit.
@@ -205,6 +212,7 @@ class Importer:
     freeze: tells whether the owner's memory may move. Then two functions of the value that forbid it: a
         quick one for untracked values of NumPy's own dtypes, and one for any.
     alias: the framework's own ways to detach the value, and to view it in another shape.
+    tracers: a function that raises if the value is being traced, and quick tests for when to call it.
     guard: makes the context manager in which all of these are called.
     """
 
@@ -214,6 +222,7 @@ class Importer:
         backend: DeviceBackend | None = None,
         plain: bool = True,
         builds: bool = False,
+        tabular: bool = False,
         dlpack: bool = False,
         is_tracked: Callable[[Any], bool] | None = None,
         is_negated: Callable[[Any], bool] | None = None,
@@ -225,6 +234,7 @@ class Importer:
         freeze: tuple[Callable[[Any], bool], Callable[[Any], object], Callable[[Any], object]] | None = None,
         alias: tuple[Callable[[Any], object], Callable[[Any, Shape], object]] | None = None,
         guard: Callable[[], AbstractContextManager[Any]] | None = None,
+        tracers: tuple[Callable[[Any], None], *tuple[Callable[[], object], ...]] | None = None,
     ) -> None: ...
 
 class Exporter:
@@ -248,13 +258,24 @@ class Target:
     """See exchange/target.h."""
 
     def __init__(
-        self, backend: BaseBackend[Any], certain: Iterable[DType], has_obstacles: bool, has_is_tensor: bool
+        self,
+        backend: BaseBackend[Any],
+        certain: Iterable[DType],
+        has_obstacles: bool,
+        has_is_tensor: bool,
+        hears_writes: bool,
     ) -> None: ...
 
 def export(backend: DeviceBackend, view: View, writes: bool, /) -> Any: ...
+def mark_written(view: View, /) -> None:
+    """Tells the framework whose value `writable` was given."""
+
 def backend_of(value: object, /) -> BaseBackend[Any] | None: ...
 def is_exchange_api(capsule: object, /) -> bool: ...
 def from_ndarray(array: _Array, /) -> View: ...
+def is_new_memory(box: list[Any], /) -> bool:
+    """Whether the memory of the list's first item can be reached through the list alone."""
+
 def to_ndarray(view: View, /) -> _Array: ...
 def from_capsule(capsule: object, owner: object = None) -> View: ...
 def to_capsule(view: View, versioned: bool = False, copied: bool = False) -> Any: ...
@@ -268,20 +289,84 @@ def map_tensors(function: Callable[[Any], Any], value: object, reuses: bool = Fa
 
 copy_scopes: ContextVar[Any]
 
+class _Options(TypedDict, total=False):
+    device: DeviceLike
+    layout: str | None
+    copy: bool | None
+    will_not_write: bool
+    nulls: Nulls
+
 # These five are public. convert/verbs.cpp has their docstrings.
+@overload
+def convert(
+    x: TensorLike, target: Literal["numpy"], dtype: DTypeLike = None, **options: Unpack[_Options]
+) -> _Array: ...
+@overload
+def convert(
+    x: TensorLike, target: Literal["torch"], dtype: DTypeLike = None, **options: Unpack[_Options]
+) -> TorchTensor: ...
+@overload
+def convert(
+    x: TensorLike, target: Literal["ort", "onnxruntime"], dtype: DTypeLike = None, **options: Unpack[_Options]
+) -> OrtValue: ...
+@overload
+def convert(
+    x: TensorLike, target: Literal["jax"], dtype: DTypeLike = None, **options: Unpack[_Options]
+) -> JaxArray: ...
+@overload
+def convert(
+    x: TensorLike, target: Literal["tensorway"], dtype: DTypeLike = None, **options: Unpack[_Options]
+) -> Tensor: ...
+@overload
+def convert(
+    x: TensorLike, *, like: _Array, dtype: DTypeLike = None, **options: Unpack[_Options]
+) -> _Array: ...
+@overload
+def convert(
+    x: TensorLike, *, like: IsTorch, dtype: DTypeLike = None, **options: Unpack[_Options]
+) -> TorchTensor: ...
+@overload
+def convert(x: TensorLike, *, like: Own, dtype: DTypeLike = None, **options: Unpack[_Options]) -> Own: ...
+@overload
 def convert(
     x: object,
-    target: str,
+    target: str | None = None,
     dtype: DTypeLike = None,
     device: DeviceLike = None,
     layout: str | None = None,
     copy: bool | None = None,
     will_not_write: bool = False,
+    *,
+    like: object = None,
+    nulls: Nulls = None,
 ) -> Any: ...
-def as_tensor(x: object, *, dtype: DTypeLike = None, copy: bool | None = None) -> Tensor: ...
+@overload
+def cast(x: _Array, dtype: DTypeLike, *, copy: bool | None = None) -> _Array: ...
+@overload
+def cast(x: IsTorch, dtype: DTypeLike, *, copy: bool | None = None) -> TorchTensor: ...
+@overload
+def cast(x: Own, dtype: DTypeLike, *, copy: bool | None = None) -> Own: ...
+@overload
 def cast(x: object, dtype: DTypeLike, *, copy: bool | None = None) -> Any: ...
+@overload
+def reshape(x: _Array, shape: ShapeLike, *, copy: bool | None = None) -> _Array: ...
+@overload
+def reshape(x: IsTorch, shape: ShapeLike, *, copy: bool | None = None) -> TorchTensor: ...
+@overload
+def reshape(x: Own, shape: ShapeLike, *, copy: bool | None = None) -> Own: ...
+@overload
 def reshape(x: object, shape: ShapeLike, *, copy: bool | None = None) -> Any: ...
+@overload
+def to_device(x: _Array, device: DeviceLike, *, copy: bool | None = None) -> _Array: ...
+@overload
+def to_device(x: IsTorch, device: DeviceLike, *, copy: bool | None = None) -> TorchTensor: ...
+@overload
+def to_device(x: Own, device: DeviceLike, *, copy: bool | None = None) -> Own: ...
+@overload
 def to_device(x: object, device: DeviceLike, *, copy: bool | None = None) -> Any: ...
+def as_tensor(
+    x: object, *, dtype: DTypeLike = None, copy: bool | None = None, nulls: Nulls = None
+) -> Tensor: ...
 def hand_off(
     x: object,
     target: str | DeviceBackend,
@@ -292,11 +377,14 @@ def hand_off(
     device: DeviceLike = None,
     layout: str | None = None,
     shape: ShapeLike | None = None,
+    nulls: Nulls = None,
     why: Reason | None = None,
 ) -> Any:
     """`convert` for one tensor, list of numbers or View. `why` is copy=True in other words."""
 
-def explain(x: object, target: str, /, *options: object) -> list[tuple[list[Reason], int]]:
+def explain(
+    x: object, target: str | None, /, *options: object, **named: object
+) -> list[tuple[list[Reason], int]]:
     """The reasons and the bytes of each copy that `convert` would make."""
 
 def to_consumer(tensor: View, device: DeviceLike, copy: bool | None, /) -> View:
@@ -308,6 +396,7 @@ def describe(value: object, /) -> tuple[View, Reason | None]:
 def read(value: object, wanted: DType | None = None) -> View:
     """The value's elements. Python numbers are kept exactly enough to check them against `wanted`."""
 
+def dense_copy(view: View, /) -> View: ...
 def writable(value: object, /) -> View: ...
 def overlap(a: View, b: View, /) -> bool: ...
 def check_cast(source: DType, destination: DType, /) -> None: ...

@@ -1,7 +1,8 @@
 """Semantic search across three frameworks with no copy between them.
 
 A tokenizer's NumPy arrays go into all-MiniLM-L6-v2 in ONNX Runtime, its hidden states are pooled
-in PyTorch, and NumPy ranks the sentences. The first run downloads the model (90 MB).
+in PyTorch, and NumPy ranks the sentences. Each batch is only as long as its longest sentence, so the
+model sees a new shape on most calls. The first run downloads the model (90 MB).
 
     python examples/semantic_search.py "What should I cook tonight?"
 """
@@ -29,8 +30,13 @@ SENTENCES = [
 QUERIES = ["What should I cook tonight?", "My wifi is not working", "Why are loans getting more expensive?"]
 
 
-def embed(model, tokenizer, texts):
+def embed(model, tokenizer, texts, batch_size=3):
     """One unit vector for each text, as a NumPy array."""
+    batches = (texts[start : start + batch_size] for start in range(0, len(texts), batch_size))
+    return np.concatenate([embed_batch(model, tokenizer, each) for each in batches])
+
+
+def embed_batch(model, tokenizer, texts):
     encodings = tokenizer.encode_batch(texts)
     batch = {
         "input_ids": np.array([each.ids for each in encodings]),
@@ -51,6 +57,7 @@ def main():
 
     model = tw.Model(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    tokenizer.enable_padding()  # the file would have every sentence padded to 128 tokens
 
     with tw.no_copies():
         scores = embed(model, tokenizer, queries) @ embed(model, tokenizer, SENTENCES).T

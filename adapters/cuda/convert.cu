@@ -307,7 +307,7 @@ TW_INLINE Element convert(const Job& job, const Index (&at)[kOperands]) {
   if (!TW_SOURCE) return {};
   TW_FIXED Format from = TW_FORMAT(kFrom), to = TW_FORMAT(kTo);
   const Element raw = load(job.source, at[0]);
-  TW_FIXED bool changes = TW_FLAGS & (kNegated | kConjugated) || TW_FIRST;
+  TW_FIXED bool changes = TW_FLAGS & (kNegated | kConjugated) || TW_FIRST || to.family == kBool;
   if (TW_SOURCE == TW_DESTINATION && !changes) return raw;
   Number real = decode(raw.part[0]), imaginary = decode(raw.part[1]);
   if (TW_FLAGS & kNegated) real = negated(real), imaginary = negated(imaginary);

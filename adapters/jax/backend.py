@@ -1,7 +1,7 @@
 """JAX's arrays."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -109,6 +109,12 @@ class JaxBackend(BaseBackend[jax.Array]):
     def is_tensor(self, value: Any) -> bool:
         dtype = getattr(value, "dtype", None)
         return dtype is None or not jax.numpy.issubdtype(dtype, jax.dtypes.prng_key)
+
+    def flatten(self, value: object) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+        if jax.tree_util.all_leaves([value]) or value is None:
+            return None
+        children, tree = jax.tree_util.tree_flatten(value, is_leaf=lambda each: each is not value)
+        return children, partial(jax.tree_util.tree_unflatten, tree)
 
     def require(self, dtype: DType, shape: Shape) -> None:
         super().require(dtype, shape)

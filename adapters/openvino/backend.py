@@ -58,6 +58,8 @@ def _dtype(tensor: Any) -> DType:
 def _gather(tensor: Any, destination: Array) -> None:
     array = tensor.data
     np.copyto(destination.view(array.dtype), array)
+    if destination.dtype == bool:
+        np.not_equal(destination.view(np.uint8), 0, out=destination)
 
 
 class OpenVinoBackend(BaseBackend[Any]):

@@ -1,5 +1,6 @@
 """PyTorch's tensors."""
 
+import sys
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NoReturn
@@ -44,6 +45,7 @@ _DLPACK_DTYPES = {
 }
 
 _UNINITIALIZED = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
+_SYMBOLIC = (torch.fx.Proxy, torch._subclasses.FakeTensor)
 _GPU_KIND = "rocm" if torch.version.hip else "cuda"
 
 
@@ -78,10 +80,13 @@ class TorchBackend(BaseBackend[torch.Tensor]):
     )
 
     def owns(self, value: object) -> bool:
-        return isinstance(value, torch.Tensor)
+        return isinstance(value, torch.Tensor | torch.fx.Proxy)
 
     def importer(self, kind: Any) -> Importer:
-        if issubclass(kind, _UNINITIALIZED) or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if (
+            issubclass(kind, (torch.fx.Proxy, *_UNINITIALIZED))
+            or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        ):
             return Importer((_refuse_subclass,), self)
         intercepts = kind not in (torch.Tensor, torch.nn.Parameter)
         return Importer(
@@ -100,9 +105,14 @@ class TorchBackend(BaseBackend[torch.Tensor]):
             alias=(torch.Tensor.detach, torch.reshape),
             # A subclass's __torch_function__ would run for each of those calls.
             guard=torch._C.DisableTorchFunctionSubclass if intercepts else None,
+            tracers=(_refuse_if_traced, torch._C._is_tracing, torch._C._is_torch_function_mode_enabled),
         )
 
+    def mark_written(self, value: torch.Tensor) -> None:
+        torch.autograd.graph.increment_version(value)
+
     def refuse(self, value: torch.Tensor) -> None:
+        _refuse_if_traced(value)
         if cause := _why_no_plain_memory(value):
             raise UnsupportedError(cause) from None
 
@@ -170,6 +180,16 @@ class TorchBackend(BaseBackend[torch.Tensor]):
 
 def _refuse_subclass(value: torch.Tensor) -> NoReturn:
     raise UnsupportedError(f"a {type_name(value)} is not just its memory. Unwrap it to a plain torch.Tensor.")
+
+
+def _refuse_if_traced(value: object) -> None:
+    """make_fx records through a function mode. One that does not record, as a default device, is fine."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if torch._C._is_tracing() or (proxies and proxies.get_proxy_mode()) or isinstance(value, _SYMBOLIC):
+        raise UnsupportedError(
+            f"PyTorch is tracing this {type(value).__name__}, and would record the result as a constant. "
+            "Call tensorway outside the traced code, or use PyTorch's own operations in it."
+        ) from None
 
 
 def _why_no_plain_memory(value: torch.Tensor) -> str | None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 from tensorway.core import _native
-from tensorway.core._native import Exporter, Importer, Target, View
+from tensorway.core._native import Exporter, Importer, Target, Trait, View
 from tensorway.core.copy.reasons import Reason, reasons_for
 from tensorway.core.devices.backend import DeviceBackend
 from tensorway.core.errors import ArgumentError, UnsupportedError, type_name
@@ -71,7 +71,7 @@ class BaseBackend(DeviceBackend, Generic[Native]):
     def target(self) -> Target:
         """The tables, as the planner reads them."""
         certain = [each for each in self.dtypes if each not in self.doubtful]
-        return Target(self, certain, self._overrides("more_obstacles"), self._overrides("is_tensor"))
+        return Target(self, certain, *map(self._overrides, ("more_obstacles", "is_tensor", "mark_written")))
 
     def _overrides(self, hook: str) -> bool:
         return getattr(type(self), hook) is not getattr(BaseBackend, hook)
@@ -99,6 +99,13 @@ class BaseBackend(DeviceBackend, Generic[Native]):
         """False for a value of a type that it owns which a container's walk must leave alone."""
         return True
 
+    def mark_written(self, value: Native) -> None:
+        """tensorway is about to write to the value's memory."""
+
+    def flatten(self, value: object) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+        """The children of a container that only this framework knows, and what rebuilds it from others."""
+        return None
+
     def advice(self, value: object) -> str | None:
         """What to do with one of the framework's values that is no tensor."""
         return None
@@ -120,8 +127,8 @@ class BaseBackend(DeviceBackend, Generic[Native]):
         return True
 
     def obstacles(self, tensor: View) -> Sequence[Reason]:
-        view = View(tensor)
-        return [*reasons_for(view, self.refuses), *self.more_obstacles(view)]
+        view = _native.with_bools_checked(tensor)
+        return [*reasons_for(view, self.refuses | Trait.SCATTERED), *self.more_obstacles(view)]
 
     def to_tensor(self, value: Native) -> Tensor:
         return _native.as_tensor(self._mine(value))

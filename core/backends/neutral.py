@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tensorway.core import frameworks
 from tensorway.core._native import Exporter, Importer, Trait, View
 from tensorway.core.backends.base import BaseBackend
+from tensorway.core.copy.reasons import Reason, reasons_for
 from tensorway.core.devices import drivers
 from tensorway.core.tensors.tensor import Tensor
 from tensorway.core.types import dtypes
@@ -16,6 +17,7 @@ from tensorway.core.types.device import CPU, Device
 class TensorBackend(BaseBackend[Tensor]):
     name = "tensorway"
     dtypes = frozenset(dtypes.ALL)
+    refuses = Trait.ENCODINGS & ~Trait.LOOSE_BOOLS
     exporter = Exporter(Tensor, dtypes)
 
     def owns(self, value: object) -> bool:
@@ -23,6 +25,9 @@ class TensorBackend(BaseBackend[Tensor]):
 
     def importer(self, kind: type) -> Importer:
         return Importer(Tensor, self)
+
+    def obstacles(self, tensor: View) -> Sequence[Reason]:
+        return reasons_for(View(tensor), self.refuses)
 
     def admit(self, view: View, writes: bool) -> None:
         """A Tensor stays on the stream of its source."""

@@ -57,6 +57,8 @@ _WORDS: tuple[tuple[int, str, Callable[[View], str]], ...] = (
     (Trait.BIT_PACKED, "packed", lambda v: f"{v.dtype} must be unpacked to one element in each byte"),
     (Trait.UNPACKED, "unpacked", lambda v: f"{v.dtype} is held one element in each byte, and must be packed"),
     (Trait.PAIRED, "paired", lambda v: f"its packed pairs of {v.dtype} are not contiguous"),
+    (Trait.LOOSE_BOOLS, "bool_bytes", lambda _: "it holds bools whose byte is neither 0 nor 1"),
+    (Trait.SCATTERED, "planes", lambda _: "its planes lie apart"),
     (Trait.READ_ONLY, "read_only", lambda _: "it is read-only, and the target would allow writes"),
     (Trait.PRODUCER_COPY, "producer_copy", lambda _: "its DLPack producer made a copy"),
 )

@@ -22,7 +22,6 @@ from tensorway.core.types.shapes import Shape
 
 ALIGNMENT = 64
 _DRIVER_ALIGNMENT = 256
-_STORAGE = Transform(Mode.STORAGE)
 
 
 @dataclass(slots=True)
@@ -38,11 +37,8 @@ class Move:
 
         `value` is the framework's value under the view, if there is one.
         """
-        if _native.traits(view) & (Trait.NOT_DENSE | Trait.ENCODINGS & ~Trait.UNPACKED):
-            _, dense = allocate(StridedShape(view.shape, view.dtype), view)
-            transfers.run(view, dense, _STORAGE)
-            _native.set_metadata(dense, view._metadata)
-            view = dense
+        if _native.traits(view) & (Trait.NOT_DENSE | Trait.SCATTERED | Trait.ENCODINGS & ~Trait.UNPACKED):
+            view = _native.dense_copy(view)
         shape = StridedShape(view.shape, view.dtype, None, _native.traits(view) & Trait.UNPACKED)
         result, moved = allocate(shape, view, self.device, target)
         transfers.copy(view, moved)
@@ -110,7 +106,7 @@ def plan_move(
         return None
     reason = Reason(f"it moves from {here} to {there}", "device", asked=wanted is not None)
     if not isinstance(route, FrameworkMove):
-        refuses = Trait.NOT_DENSE | target.refuses & (Trait.ENCODINGS | Trait.BIT_PACKED)
+        refuses = Trait.NOT_DENSE | Trait.LOOSE_BOOLS | target.refuses & (Trait.ENCODINGS | Trait.BIT_PACKED)
         return PlannedMove(route, reason, refuses, target, by_kernel=here.on_host and there.on_host)
     if here.on_host:
         route.carrier.require(dtype, shape)

@@ -43,7 +43,9 @@ def _extent(view: View) -> int:
 
 
 def is_plain_copy(loops: Loops, source: View, destination: View) -> bool:
-    """Whether the loops only copy one dense run of bytes."""
+    """Whether the loops only copy one dense run of bytes. A bool is written as 0 or 1, whatever its byte."""
+    if source.dtype is dtypes.bool:
+        return False
     if source.dtype is not destination.dtype or loops.affines or loops.blanks or len(loops.nests) != 1:
         return False
     if (_native.traits(source) | _native.traits(destination)) & (

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import operator
+import sys
 from collections import UserDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from tensorway.core import _native
-from tensorway.core.exchange import foreign
+from tensorway.core import _native, frameworks
+from tensorway.core.exchange import foreign, tables
 from tensorway.core.types.outputs import Outputs
 
 _NEVER_TENSORS = (str, bytes, bytearray, int, float, complex, type(None))
@@ -19,17 +22,28 @@ _NEVER_TENSORS = (str, bytes, bytearray, int, float, complex, type(None))
 
 def is_foreign_tensor(leaf: object) -> bool:
     """For a value of no backend. Inside a container, bytes are more likely a key or a text than a tensor."""
-    return not isinstance(leaf, _NEVER_TENSORS) and foreign.has_memory(leaf)
+    return not isinstance(leaf, _NEVER_TENSORS) and (foreign.has_memory(leaf) or tables.is_column(leaf))
 
 
 def is_text(leaf: object) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SUT"
 
 
+def _is_record(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def _flattened(value: object) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """The children of a container that only a framework knows, such as a pytree, and how to rebuild it."""
+    if sys.modules.get("jax"):
+        frameworks.load(next(each for each in frameworks.ADAPTERS if each.name == "jax"))
+    return next(filter(None, (each.flatten(value) for each in frameworks.loaded_backends())), None)
+
+
 def has_children(value: object) -> bool:
     """For a value of no backend."""
     return isinstance(value, Mapping | list | tuple | Outputs) or (
-        dataclasses.is_dataclass(value) and not isinstance(value, type) and not foreign.has_memory(value)
+        not foreign.has_memory(value) and (_is_record(value) or _flattened(value) is not None)
     )
 
 
@@ -38,6 +52,8 @@ def children_of(value: Any) -> dict[Any, Any] | list[Any]:
         return dict(value.items())
     if isinstance(value, list | tuple):
         return list(value)
+    if not _is_record(value) and (flat := _flattened(value)):
+        return flat[0]
     names = (each.name for each in dataclasses.fields(value))
     return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
@@ -54,6 +70,12 @@ def with_children(value: Any, children: Any) -> Any:
         return _tuple_like(value, children)
     if isinstance(value, list):
         return _refilled(value, children, enumerate(children))
+    if not _is_record(value) and (flat := _flattened(value)):
+        before, rebuild = flat
+        # One whose class insists on its own framework's arrays is left alone, like any other object.
+        with suppress(TypeError, ValueError, AssertionError, AttributeError):
+            return rebuild(children) if any(map(operator.is_not, before, children)) else value
+        return value
     # Not dataclasses.replace, which would run __post_init__ again and refuses init=False fields.
     record = copy.copy(value)
     for name, item in children.items():

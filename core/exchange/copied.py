@@ -25,7 +25,10 @@ class Copied(NamedTuple):
     """If given, the view holds nothing until this has written the elements. `explain` never calls it."""
 
 
-def gathered(reason: Reason, shape: Shape, dtype: DType, fill: Fill) -> Copied:
-    """For elements that no strides describe, such as chunks or single bits. `fill` gets a dense array."""
+def gathered(reason: Reason, shape: Shape, dtype: DType, fill: Fill, stride: Shape | None = None) -> Copied:
+    """For elements that no strides describe, such as chunks or single bits. `fill` gets a dense array.
+
+    stride: that of another order without gaps, which is quicker to fill. It is used if the target takes it.
+    """
     encoding = Trait.UNPACKED if dtype.bits < 8 else 0
-    return Copied(reason, _native.allocate(StridedShape(shape, dtype, None, encoding)), fill)
+    return Copied(reason, _native.allocate(StridedShape(shape, dtype, stride, encoding)), fill)

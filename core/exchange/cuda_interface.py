@@ -19,7 +19,7 @@ from tensorway.core.types.device import Device
 NAME = "__cuda_array_interface__"
 
 # The consumer may be PyTorch, which cannot take the first, or a kernel, which faults on the others.
-_UNSAFE = Trait.NEGATIVE_STRIDE | Trait.FRACTIONAL_STRIDE | Trait.UNALIGNED
+_UNSAFE = Trait.NEGATIVE_STRIDE | Trait.FRACTIONAL_STRIDE | Trait.UNALIGNED | Trait.SCATTERED
 
 
 class _NotOffered(ExchangeError, AttributeError):

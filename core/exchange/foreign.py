@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,7 +14,8 @@ from tensorway.core.devices import streams
 from tensorway.core.devices.backend import DeviceBackend
 from tensorway.core.devices.drivers import Stream
 from tensorway.core.errors import ArgumentError, ExchangeError, TensorwayError, UnsupportedError, type_name
-from tensorway.core.exchange import cuda_interface
+from tensorway.core.exchange import array_protocols, cuda_interface, tables
+from tensorway.core.exchange.copied import Copied
 from tensorway.core.types import device, dtypes
 
 _EXCHANGE_API = "__dlpack_c_exchange_api__"
@@ -29,6 +29,8 @@ def importer(kind: type) -> Importer:
     nearest = next((base for base in kind.__mro__ if not names.isdisjoint(vars(base))), object)
     if hasattr(kind, "__dlpack__") and _native.is_exchange_api(api := vars(nearest).get(_EXCHANGE_API)):
         return Importer(api)
+    if tables.is_tabular(kind):
+        return Importer((tables.read,), tabular=True)
     return Importer((borrow,))
 
 
@@ -38,11 +40,6 @@ def is_capsule(value: object) -> bool:
 
 def is_sparse(value: object) -> bool:
     return hasattr(type(value), "nnz")  # SciPy's and pydata's
-
-
-def is_masked(kind: type) -> bool:
-    # numpy.ma loads on first use, and a fork during another thread's import would deadlock the child.
-    return issubclass(kind, getattr(sys.modules.get("numpy.ma.core"), "MaskedArray", ()))
 
 
 def _offers(value: object, attribute: str) -> bool:
@@ -68,7 +65,7 @@ def has_memory(value: object) -> bool:
     return True
 
 
-def borrow(value: Any) -> View:
+def borrow(value: Any) -> View | Copied:
     if is_sparse(value):
         raise UnsupportedError(
             f"a {type_name(value)} is sparse and has no plain memory. Make it dense first."
@@ -77,24 +74,17 @@ def borrow(value: Any) -> View:
         adapter = frameworks.adapter_of(value)
         if theirs := adapter and adapter.BACKEND.advice(value):
             raise UnsupportedError(f"a {type_name(value)} is not a tensor. {theirs}")
-        advice = " Call numpy.asarray on it first." if hasattr(value, "__array__") else ""
+        if hasattr(type(value), "__array__") and not isinstance(value, np.generic):
+            return array_protocols.from_array_method(value)
         raise UnsupportedError(
-            f"a {type_name(value)} is not a tensor. tensorway takes a framework's tensor, a DLPack "
-            f"producer or capsule, a buffer or an array interface.{advice}"
+            f"a {type_name(value)} is not a tensor. tensorway takes a framework's tensor, a column or a "
+            "table, a DLPack producer or capsule, a buffer, an array interface or an __array__."
         )
     if hasattr(value, "__dlpack__") or is_capsule(value):
         return from_dlpack(value)
     if _offers(value, cuda_interface.NAME) and not hasattr(value, "__array_interface__"):
         return cuda_interface.borrow(value)
-    try:
-        interface = getattr(value, "__array_interface__", None)
-        if interface is not None and interface.get("mask") is not None:
-            raise ValueError("it is masked, and the mask would be lost")
-        # The memoryview keeps a bytearray from resizing and an mmap from closing under us.
-        array = np.asarray(memoryview(value) if interface is None else value)
-    except (TypeError, ValueError, BufferError, NotImplementedError) as error:
-        raise ExchangeError(f"cannot read the memory of a {type_name(value)}: {error}") from error
-    return _native.from_ndarray(array)
+    return array_protocols.from_memory(value)
 
 
 def why_no_tensor(array: np.ndarray[Any, Any]) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from tensorway.core import _native
 from tensorway.core.copy import tracing
 from tensorway.core.errors import UnsupportedError
-from tensorway.core.exchange import foreign
+from tensorway.core.exchange.array_protocols import is_masked
 from tensorway.core.types import dtypes
 from tensorway.core.types.dtypes import DType
 
@@ -25,7 +25,7 @@ def to_array(value: Any, wanted: DType | None = None, truncates: bool = True) ->
     Without `truncates`, a fraction is kept where a cast to `wanted` would drop it, so that `fits` sees it.
     """
     kinds = _leaf_types(value)
-    if any(foreign.is_masked(kind) for kind in kinds):
+    if any(is_masked(kind) for kind in kinds):
         raise UnsupportedError("the list holds masked arrays, whose masks would be lost. Fill them first.")
     if not all(issubclass(kind, int | float | complex | np.generic | np.ndarray) for kind in kinds):
         value, _ = tracing.apart(_with_arrays, value)  # the list is copied in any case
@@ -37,6 +37,8 @@ def to_array(value: Any, wanted: DType | None = None, truncates: bool = True) ->
         ) from None
     except (TypeError, RuntimeError) as error:
         raise UnsupportedError(f"cannot make a tensor from this list: {error}") from error
+    if array.dtype == bool:
+        return np.asarray(array.view(np.uint8) != 0)  # an array in the list may hold other bytes than 0 and 1
     integers = [issubclass(kind, int | np.integer) for kind in kinds]
     if not array.size or array.dtype.kind not in "fO" or not any(integers):
         return array
@@ -62,8 +64,8 @@ def _with_arrays(item: Any) -> Any:
     """Converts the tensors in a list. NumPy could misread them, and would lose Arrow's nulls."""
     if isinstance(item, list | tuple):
         return [_with_arrays(each) for each in item]
-    backend = None if isinstance(item, np.ndarray | np.generic) else _native.backend_of(item)
-    return item if backend is None else backend.to_tensor(item).numpy()
+    is_other = not isinstance(item, np.ndarray | np.generic) and _native.is_tensor(item)
+    return _native.hand_off(item, "numpy") if is_other else item
 
 
 def fits(numbers: np.ndarray[Any, Any], dtype: DType) -> bool:

@@ -61,7 +61,8 @@ void bind_types(nb::module_& module) {
       {"READ_ONLY", kReadOnly}, {"NEGATIVE_STRIDE", kNegativeStride}, {"NOT_DENSE", kNotDense},
       {"FRACTIONAL_STRIDE", kFractionalStride}, {"UNALIGNED", kUnaligned}, {"BIT_PACKED", kBitPacked},
       {"BYTE_SWAPPED", kByteSwapped}, {"NEGATED", kNegated}, {"CONJUGATED", kConjugated},
-      {"UNPACKED", kUnpacked}, {"PAIRED", kPaired}, {"PRODUCER_COPY", kProducerCopy},
+      {"UNPACKED", kUnpacked}, {"PAIRED", kPaired}, {"LOOSE_BOOLS", kLooseBools},
+      {"PRODUCER_COPY", kProducerCopy}, {"SCATTERED", kScattered},
       {"ENCODINGS", kEncodings}, {"CAST", kCast}, {"LAYOUT", kLayout}, {"RESHAPE", kReshape},
       {"PYTHON_VALUES", kPythonValues}, {"COPY_TRUE", kCopyTrue}};
   // clang-format on
@@ -132,6 +133,7 @@ View as_strided(View base, nb::handle shape, nb::handle dtype, nb::handle stride
             base.readonly};
   view.settle(!stride.is_none());
   if (!view.reuse(base.storage)) fail("OutOfRangeError", "the view would reach outside its storage");
+  view.origin = base.origin;
   return view;
 }
 
@@ -173,13 +175,18 @@ void bind_new_views(nb::module_& module) {
     if (on_host(view.live().device)) view.device = kCpu;
     return view;
   });
-  module.def("with_owner", [](View view, nb::handle owner) {
-    const Storage& old = storage_of(view.live().storage);
-    view.storage = make_storage(old.address, old.size, old.device, old.readonly, Claim(owner));
-    return view;
-  });
+  module.def(
+      "with_owner",
+      [](View view, nb::handle owner, bool sealed) {
+        const Storage& old = storage_of(view.live().storage);
+        view.storage =
+            make_storage(old.address, sealed ? 0 : old.size, old.device, old.readonly, Claim(owner));
+        return view;
+      },
+      "view"_a, "owner"_a, "sealed"_a = false);
   module.def("to_tensor", [](const View& view) { return to_tensor(view.live()); });
   module.def("from_ndarray", from_ndarray);
+  module.def("is_new_memory", [](nb::list box) { return is_new_memory(PyList_GetItem(box.ptr(), 0)); });
   module.def("to_ndarray", [](const View& view) { return to_ndarray(view.live()); });
   module.def(
       "from_capsule",
@@ -198,6 +205,10 @@ void bind_view_functions(nb::module_& module) {
   module.def("storage_shape", [](const View& view) { return shape_of(view.live()); });
   module.def("logical_shape", [](const View& view) { return to_tuple(view.live().logical_shape()); });
   module.def("traits", [](const View& view) { return view.live().traits; });
+  module.def("with_bools_checked", [](View view) {
+    if (has_loose_bools(view.live())) view.traits |= kLooseBools;
+    return view;
+  });
   module.def("on_host", [](int kind) { return on_host(to_device({kind, 0})); });
   module.def("is_on_host", [](const View& view) { return on_host(view.live().device); });
   module.def("span", [](const View& view) {
@@ -213,12 +224,13 @@ void bind_view_functions(nb::module_& module) {
   module.def(
       "set_metadata",
       [](View& view, nb::handle metadata, nb::handle info) {
-        view.metadata = or_null(metadata), view.info = or_null(info);
+        view.set_metadata(or_null(metadata)), view.info = or_null(info);
       },
       "view"_a, "metadata"_a.none(), "info"_a = nb::none());
   // The old memory is released last, as its deleter may look at the tensor.
   module.def("become", [](View& view, View other) { std::swap(view, other); });
-  module.def("close", [](View& view) { nb::object released = std::move(view.storage); });
+  module.def("close",
+             [](View& view) { nb::object released[] = {std::move(view.storage), std::move(view.origin)}; });
 }
 
 // These take a copy of the view: reading a shape may run Python code, which may change the tensor.

@@ -60,6 +60,8 @@ def _header(info: TensorInfo) -> bytes:
 
 
 def _check_layout(info: TensorInfo) -> None:
+    if info.planes:
+        raise UnsupportedError("a block cannot hold planes that lie apart. Pass info.ascontiguous().")
     # Otherwise a block of a few bytes could claim to hold any number of elements.
     if info._strided.may_overlap:
         raise ArgumentError(f"the elements of {info} overlap or interleave, which a block does not allow")

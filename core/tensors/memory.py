@@ -88,7 +88,7 @@ def bytes_of(buffer: Any) -> View:
     if not isinstance(buffer, bytes | bytearray) and not _native.is_tensor(buffer):
         raise ArgumentError(f"a {type_name(buffer)} is not a buffer")
     view, copied = _native.describe(buffer)
-    if copied or _native.traits(view) & (Trait.NOT_DENSE | Trait.ENCODINGS):
+    if copied or _native.traits(view) & (Trait.NOT_DENSE | Trait.ENCODINGS | Trait.SCATTERED):
         raise ArgumentError(
             f"the buffer must be plain, contiguous bytes, and this {type_name(buffer)} is not"
         )

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from tensorway.core import _native, pickling
-from tensorway.core._native import View
+from tensorway.core._native import Trait, View
 from tensorway.core.copy.reasons import called
 from tensorway.core.errors import ExchangeError, UnsupportedError
 from tensorway.core.tensors import memory, writes
@@ -36,11 +36,11 @@ def reduce(tensor: View, protocol: int) -> tuple[Any, ...]:
         and (handle := owner.handle(view, info))
     ):
         return handle
-    if not info.is_contiguous:
+    if not info.is_contiguous or _native.traits(_native.with_bools_checked(view)) & Trait.LOOSE_BOOLS:
         view = memory.allocate(info.ascontiguous())
         writes.copy_to(View(tensor), view, called("pickle.dumps"))
     # Strides that were given in an info are kept. Those of a view say only where it was cut from.
-    if tensor._info is None or info._strided.may_overlap:
+    if tensor._info is None or info._strided.may_overlap or info.planes:
         info = info.ascontiguous()
     raw = _native.to_ndarray(shapes.as_bytes(view))
     data = pickle.PickleBuffer(raw.data) if protocol >= 5 else bytearray(raw.data)

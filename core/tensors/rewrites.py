@@ -84,6 +84,8 @@ def astype(source: View, dtype: DTypeLike, convert: bool, quant: Quant | None) -
 
 
 def clone(source: View, auto_copy: bool) -> _native.Tensor:
+    if source._metadata and _native.traits(source) & Trait.SCATTERED:
+        return astype(source, source.dtype, flag(auto_copy, "auto_copy"), None)
     fresh = _native.empty_like(source)
     if flag(auto_copy, "auto_copy"):
         _native.copy_into(source, fresh, writes.CODES, _CLONE)

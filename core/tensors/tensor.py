@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self, SupportsIndex
 
@@ -16,11 +16,13 @@ from tensorway.core.errors import UnsupportedError
 from tensorway.core.exchange import cuda_interface, dlpack
 from tensorway.core.tensors import following, memory, pickles, rewrites, views, writes
 from tensorway.core.tensors.memory import Requirements
+from tensorway.core.tensors.planes import join, split
 from tensorway.core.types import device, dtypes
 from tensorway.core.types.device import CPU, Device, DeviceLike
 from tensorway.core.types.dtypes import DType, DTypeLike
 from tensorway.core.types.info import TensorInfo, checked, info_of, notes
 from tensorway.core.types.metadata import checked_layout, make_metadata
+from tensorway.core.types.natives import OrtValue, TorchTensor
 from tensorway.core.types.quant import Quant
 from tensorway.core.types.shapes import Shape, ShapeLike
 
@@ -86,6 +88,16 @@ class Tensor(View):
         return to_tensor(memory.wrap(address, info, Device(device), owner, release, readonly, stream))
 
     @staticmethod
+    def from_planes(
+        planes: Iterable[object], width: int, height: int, format: str, *, pitch: ShapeLike | None = None
+    ) -> Tensor:
+        """One YUV frame on a buffer for each plane, as decoders give them. See `TensorInfo.create_yuv`.
+
+        pitch: that of each plane. By default a flat buffer is whole rows, and an array has its own.
+        """
+        return to_tensor(join(planes, width, height, format, pitch))
+
+    @staticmethod
     def from_requirements(requirements: Requirements, storage: object = None) -> Tensor:
         """A tensor on new memory that meets the requirements, or on `storage` if that does."""
         return to_tensor(memory.from_requirements(requirements, storage))
@@ -149,11 +161,12 @@ class Tensor(View):
         array: np.ndarray[Any, Any] = _native.hand_off(self, "numpy", copy, will_not_write)
         return array
 
-    def torch(self, *, copy: bool | None = None, will_not_write: bool = False) -> Any:
+    def torch(self, *, copy: bool | None = None, will_not_write: bool = False) -> TorchTensor:
         """The stored elements as a torch.Tensor; see `tensorway.convert`."""
-        return _native.hand_off(self, "torch", copy, will_not_write)
+        tensor: TorchTensor = _native.hand_off(self, "torch", copy, will_not_write)
+        return tensor
 
-    def ort(self, *, copy: bool | None = None, will_not_write: bool = False) -> Any:
+    def ort(self, *, copy: bool | None = None, will_not_write: bool = False) -> OrtValue:
         """The stored elements as an onnxruntime.OrtValue; see `tensorway.convert`."""
         return _native.hand_off(self, "ort", copy, will_not_write)
 
@@ -203,10 +216,9 @@ class Tensor(View):
             return _native.batch(self, index)
         return views.batch(self, index)
 
-    def split_yuv(self) -> tuple[Tensor, Tensor]:
-        """Y as [N, H, W], and UV as [N, H/sv, W/sh, 2]."""
-        luma, chroma = views.split_yuv(View(self))
-        return to_tensor(luma), to_tensor(chroma)
+    def split_yuv(self) -> tuple[Tensor, ...]:
+        """Each plane: Y as [N, H, W], and then chroma pairs as [N, H/sv, W/sh, 2], or U and V apart."""
+        return tuple(map(to_tensor, split(View(self))))
 
     def __getitem__(self, key: Any) -> Tensor:
         return views.select(self, key)

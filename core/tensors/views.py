@@ -13,9 +13,8 @@ from tensorway.core.tensors import following, memory
 from tensorway.core.types import dtypes
 from tensorway.core.types import quant as quants
 from tensorway.core.types.dtypes import DTypeLike
-from tensorway.core.types.formats import yuv
 from tensorway.core.types.info import create, info_of
-from tensorway.core.types.metadata import PLAIN, Metadata, checked_layout
+from tensorway.core.types.metadata import PLAIN, checked_layout
 from tensorway.core.types.shapes import ShapeLike, integers
 
 _ALL = slice(None)
@@ -147,18 +146,6 @@ def permute(view: View, axes: ShapeLike | str) -> View:
         raise CopyRequiredError(f"packed {view.dtype} has no strides to reorder. to_layout copies.")
     _native.set_metadata(result, old.permuted(order))
     return result
-
-
-def split_yuv(view: View) -> tuple[View, View]:
-    form = (view._metadata or PLAIN).format
-    if not isinstance(form, yuv.Frames) or view.stride is None:
-        raise UnsupportedError(f"split_yuv needs YUV frames, not {info_of(view)}. See TensorInfo.create_yuv.")
-    offset, steps = form.chroma_steps(view.stride)
-    luma = _native.as_strided(view, (form.shape[0], *form.shape[2:]), view.dtype, view.stride)
-    chroma = _native.as_strided(view, form.chroma_shape, view.dtype, steps, offset=offset if view.size else 0)
-    _native.set_metadata(luma, Metadata("NHW"))
-    _native.set_metadata(chroma, Metadata("NHWC"))
-    return luma, chroma
 
 
 def resized(view: View, wanted: ShapeLike) -> View:

@@ -68,6 +68,10 @@ def as_numbers(view: View) -> np.ndarray[Any, Any]:
 def set_data(tensor: View, values: object) -> None:
     destination = _native.writable(tensor)
     want = info_of(destination)
+    if want.planes:  # the values come as dense frames
+        dense = _native.dense_copy(destination)
+        set_data(dense, values)
+        return _native.copy_into(dense, destination, CODES, None)
     source = _native.read(values, None if want.quant else want.dtype)
     have = info_of(source)
     if have._format or (have.layout and want.layout and have.rank == want.rank):

@@ -18,7 +18,7 @@ from tensorway.core.types.metadata import PLAIN, Metadata, checked_layout, check
 from tensorway.core.types.quant import Quant
 from tensorway.core.types.shapes import Shape, ShapeLike, integer, integers
 
-FORMATS = ("ND", *tiled.FORMATS, *yuv.SUBSAMPLING)
+FORMATS = ("ND", *tiled.FORMATS, *yuv.FORMATS)
 
 
 @dataclass(frozen=True, init=False, repr=False, slots=True)
@@ -73,15 +73,39 @@ class TensorInfo:
         return create(shape, dtype, (shape[1] * pitch, pitch, pixel, dtype.bits // 8), "NHWC")
 
     @staticmethod
-    def create_yuv(n: int, width: int, height: int, format: str, *, pitch: int | None = None) -> TensorInfo:
-        """Frames of "YUV420SP" ("NV12"), "YUV422SP" or "YUV444SP". `pitch` is the bytes in a row of Y."""
-        dense = create(
-            (n, 3, height, width), dtypes.uint8, format=_format_name(format, tuple(yuv.SUBSAMPLING))
+    def create_yuv(
+        n: int,
+        width: int,
+        height: int,
+        format: str,
+        *,
+        pitch: ShapeLike | None = None,
+        offsets: ShapeLike | None = None,
+    ) -> TensorInfo:
+        """Frames of "NV12" ("YUV420SP"), "NV21", "I420", "P010", "YUV422SP" or "YUV444SP".
+
+        pitch: the bytes from one row to the next, of Y or of each plane.
+        offsets: the bytes from the start of a frame to each plane. By default they follow one another.
+        """
+        name = _format_name(format, (*yuv.FORMATS, *yuv.WIDE))
+        kind = dtypes.uint16 if name in yuv.WIDE else dtypes.uint8
+        dense = create((n, 3, height, width), kind, format=yuv.WIDE.get(name, name))
+        form, item = dense._format, kind.bits // 8
+        assert isinstance(form, yuv.Frames)
+        row = dense.shape[3] * item
+        given = (row,) if pitch is None else integers(pitch, "pitch")
+        usual = form.usual_pitches(given[0] if given else row)
+        pitches = usual if len(given) == 1 else given
+        starts = None if offsets is None else integers(offsets, "list of offsets")
+        if len(pitches) != len(usual) or (starts is not None and len(starts) != len(usual)):
+            raise ArgumentError(f"{name} has {len(usual)} planes, but got pitch={pitch}, offsets={offsets}")
+        planes = form.in_a_row(pitches) if starts is None else tuple(zip(starts, pitches, strict=True))
+        if planes == form.in_a_row(usual) and (len(planes) == 2 or usual[0] == row):
+            return dense.replace(stride=(dense.storage_shape[1] * usual[0], usual[0], item))
+        ends = (
+            start + step * shape[1] for (start, step), shape in zip(planes, form.plane_shapes, strict=True)
         )
-        if pitch is None:
-            return dense
-        pitch = integer(pitch, "pitch")
-        return dense.replace(stride=(dense.storage_shape[1] * pitch, pitch, 1))
+        return create(dense.shape, kind, (max(ends), item), format=form.name, planes=planes)
 
     @staticmethod
     def create_packed(
@@ -104,10 +128,10 @@ class TensorInfo:
         y, uv = checked(y_info), checked(uv_info)
         if y.rank == 3 and y.stride and y.dtype is uv.dtype and y.format == uv.format == "ND":
             (n, height, width), (frame, pitch, item) = y.shape, y.stride
-            for name, (down, across) in yuv.SUBSAMPLING.items():
-                if uv.shape == (n, height / down, width / across, 2):
+            for name, (down, across, chroma) in yuv.FORMATS.items():
+                if chroma == ("UV",) and uv.shape == (n, height / down, width / across, 2):
                     form = yuv.frames(name, (n, 3, height, width), y.dtype, y.stride)
-                    wanted = form.chroma_steps(y.stride)[1]
+                    wanted = form.plane_steps(y.stride)[1][1]
                     assert uv.stride is not None
                     if not shapes.same_strides(uv.shape[1:], uv.stride[1:], wanted[1:]):
                         raise ArgumentError(
@@ -151,6 +175,11 @@ class TensorInfo:
         return self._format.c0 if isinstance(self._format, tiled.Tiled) else None
 
     @property
+    def planes(self) -> tuple[tuple[int, int], ...] | None:
+        """The offset and the pitch of each plane, for YUV frames whose planes lie apart."""
+        return self._format.planes if isinstance(self._format, yuv.Frames) else None
+
+    @property
     def rank(self) -> int:
         return len(self.shape)
 
@@ -183,7 +212,7 @@ class TensorInfo:
     def is_contiguous(self) -> bool:
         """Whether the storage is in row-major order without gaps."""
         pitched = isinstance(self._format, yuv.Frames) and self._format.samples != self.storage_size
-        return not pitched and not self._strided.traits & Trait.NOT_DENSE
+        return not pitched and not self.planes and not self._strided.traits & Trait.NOT_DENSE
 
     def dim(self, label: str) -> int:
         """The length of the axis with that letter."""
@@ -228,7 +257,7 @@ class TensorInfo:
         return mismatch(self, other, self.shape, other.shape) is None
 
     def replace(self, **fields: Any) -> TensorInfo:
-        """An info with other shape, dtype, stride, layout, format, quant, expand_dims or c0.
+        """An info with other shape, dtype, stride, layout, format, quant, expand_dims, c0 or planes.
 
         Padded strides are kept where they still apply. Dense memory stays dense.
         """
@@ -238,6 +267,8 @@ class TensorInfo:
         if self.c0 == tiled.default_c0(self.dtype) or fields.get("format", self.format) != self.format:
             old["c0"] = None
         unpadded: dict[str, Any] = old | {"stride": None} | fields
+        if self.planes and not fields.keys() & {"stride", "planes"}:
+            return create(**old | fields)  # it raises if the planes no longer fit
         dense = create(**unpadded)
         if "stride" in fields or self == self.ascontiguous():
             return dense
@@ -297,6 +328,7 @@ def create(
     quant: Quant | None = None,
     expand_dims: str | None = None,
     c0: int | None = None,
+    planes: yuv.Planes | None = None,
 ) -> TensorInfo:
     """Every info that a user describes is checked here."""
     lengths, kind, name = integers(shape, "shape"), dtypes.dtype(dtype), _format_name(format, FORMATS)
@@ -307,15 +339,18 @@ def create(
     form: Format | None = None
     if name != "ND":
         StridedShape(lengths, kind, None)  # checks the logical shape
+    if planes is not None and name not in yuv.FORMATS:
+        raise ArgumentError(f"planes are for YUV frames, not for {name}")
     if name in tiled.FORMATS:
         block = tiled.default_c0(kind) if c0 is None else integer(c0, "c0")
         form, labels = tiled.tile(name, lengths, labels, mask, block)
     elif c0 is not None:
         raise ArgumentError(f"c0 is for packed formats, not for {name}")
-    elif name in yuv.SUBSAMPLING:
+    elif name in yuv.FORMATS:
         if quant or mask or labels not in (None, "NCHW"):
             raise ArgumentError(f"{name} frames are NCHW, with no quantization and no expand_dims")
-        form, labels = yuv.frames(name, lengths, kind, steps), "NCHW"
+        pairs = planes and tuple((integer(start, "offset"), integer(step, "pitch")) for start, step in planes)
+        form, labels = yuv.frames(name, lengths, kind, steps, pairs), "NCHW"
     storage = integers(form.storage_shape, "storage shape") if form else lengths
     return described(storage, kind, steps, make_metadata(labels or None, quant, form, mask))
 
@@ -328,7 +363,7 @@ def checked(info: object) -> TensorInfo:
 
 def fields_of(info: TensorInfo) -> dict[str, Any]:
     """The arguments of `create`."""
-    names = ("shape", "dtype", "stride", "layout", "format", "quant", "expand_dims", "c0")
+    names = ("shape", "dtype", "stride", "layout", "format", "quant", "expand_dims", "c0", "planes")
     return {name: getattr(info, name) for name in names}
 
 
@@ -366,6 +401,7 @@ def notes(info: TensorInfo) -> list[str]:
             "layout": info.layout,
             "format": info._format and info.format,
             "c0": None if info.c0 == tiled.default_c0(info.dtype) else info.c0,
+            "planes": info.planes,
             "expand_dims": info.expand_dims,
             "quant": quant
             and (f"axis {quant.axis}" if quant.axis is not None else (quant.scale, quant.zero_point)),

@@ -30,7 +30,7 @@ class Metadata(NamedTuple):
 
     def require_strided(self, what: str) -> None:
         if self.format is not None:
-            advice = "Take split_yuv() or" if self.format.name.startswith("YUV") else "Take"
+            advice = "Take split_yuv() or" if isinstance(self.format, Frames) else "Take"
             raise UnsupportedError(
                 f"{what} is not defined on {self.format.name} memory. {advice} to_format('ND') first."
             )

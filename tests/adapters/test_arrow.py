@@ -135,7 +135,7 @@ def test_casts_and_reshapes_give_arrow_arrays():
     ],
 )
 def test_nulls_are_refused_with_their_count(value, count):
-    with pytest.raises(tw.UnsupportedError, match=f"{count}.*fill_null"):
+    with pytest.raises(tw.UnsupportedError, match=f"{count}.*nulls="):
         tw.convert(value, "numpy")
 
 
@@ -190,7 +190,8 @@ def test_what_arrow_has_no_form_for_is_refused():
         (pa.array(["a"]), "text"),
         (pa.chunked_array([["a"]]), "text"),
         (lists(pa.array(["a"]), 1), "text"),
-        (pa.array([[1], [2]]), r"list_\(type, size\)"),
+        (pa.array([[1], [2, 3]]), "1 to 2 items"),
+        (pa.array([[1], [2]], pa.list_view(pa.int8())), r"list_\(type, size\)"),
         (pa.array([1, 1]).dictionary_encode(), "dictionary_decode"),
         (pc.run_end_encode(pa.array([1, 1])), "run_end_decode"),
         (pa.array([decimal.Decimal(1)]), "float64"),
@@ -210,8 +211,8 @@ def test_other_types_are_refused_with_the_fix(value, advice):
         tw.convert(value, "numpy")
 
 
-def test_tables_and_scalars_are_refused_alone_and_left_alone_in_a_container():
-    for value in (pa.table({"a": [1]}), pa.record_batch({"a": [1]}), pa.scalar(1), pa.float32()):
+def test_scalars_and_types_are_refused_alone_and_left_alone_in_a_container():
+    for value in (pa.scalar(1), pa.float32()):
         assert tw.convert([value], "numpy")[0] is value
         with pytest.raises(tw.UnsupportedError, match="not a tensor"):
             tw.convert(value, "numpy")

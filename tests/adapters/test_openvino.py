@@ -210,7 +210,7 @@ def test_a_copy_outlives_its_python_object_inside_a_request():
         .compile_model(ov.Model([ov.opset13.negative(parameter)], [parameter]), "CPU")
         .create_infer_request()
     )
-    for _ in range(2):  # the second could be a replay
+    for _ in range(2):
         request.set_input_tensor(tw.convert(np.ones(10**6, np.float32), "openvino", copy=True))
         others = [tw.convert(np.full(10**6, 5, np.float32), "numpy", copy=True) for _ in range(3)]
         assert (set(request.infer()[0]), len(others)) == ({-1}, 3)

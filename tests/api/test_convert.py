@@ -283,3 +283,28 @@ def test_subclasses_of_containers_keep_their_ways():
             2,
             True,
         )
+
+
+@pytest.mark.parametrize("name", ["numpy", "torch", "ort", "jax", "arrow", "tensorway"])
+def test_like_gives_the_framework_of_another_tensor(name):
+    other = tw.convert(np.zeros(1, np.int8), name)
+    found = tw.convert({"x": np.ones(2, np.float32)}, like=other)["x"]
+    assert tw.backend_of(found) is tw.backend_of(other) is tw.backend(name)
+    assert tw.as_tensor(found).dtype == "float32"
+    assert not tw.explain(found, like=other).copies
+    image = tw.normalize(np.full((1, 1, 3), 5, np.uint8), 1, 2, returns=name)
+    assert tw.backend_of(image).name == name
+    assert tw.as_tensor(image).tolist() == [[[2]]] * 3
+
+
+def test_like_must_be_a_frameworks_tensor_and_stands_in_for_the_target():
+    array = np.zeros((1, 1, 1))
+    assert [tw.backend_of(each) for each in (None, [1], b"", {"x": array})] == [None] * 4
+    for call in (
+        lambda: tw.convert(array),
+        lambda: tw.convert(array, "numpy", like=array),
+        lambda: tw.convert(array, like=[1]),
+        lambda: tw.normalize(array, 0, 1, returns="numpy", out=array),
+    ):
+        with pytest.raises(tw.ArgumentError, match=r"like|returns"):
+            call()

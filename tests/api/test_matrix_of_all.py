@@ -127,7 +127,7 @@ def test_a_tables_other_columns_are_left_alone_and_the_table_is_refused_with_adv
     table = pa.table({"id": [1, 2], "text": ["a", "b"]})
     columns = tw.convert({name: table[name] for name in table.column_names}, "numpy")
     assert (columns["id"].tolist(), columns["text"].to_pylist()) == ([1, 2], ["a", "b"])
-    with pytest.raises(tw.UnsupportedError, match="Pick a column"):
+    with pytest.raises(tw.UnsupportedError, match=r"column 'text'.*Encode"):
         tw.as_tensor(table)
 
 

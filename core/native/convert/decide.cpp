@@ -45,6 +45,13 @@ bool aliases(const Source& source, const Request& request, const Target& target)
   return source.belongs_to(target) && source.has_alias() && !request.layout;
 }
 
+// Only a Tensor can describe planes that lie apart, and a copy of them is dense.
+bool stays_a_tensor(const View& view, const Request& request, const Target& target) {
+  const DLDevice there = request.device.value_or(view.device);
+  return &target == &tensor_target() && request.copy != Request::kAlways &&
+         there.device_type == view.device.device_type && there.device_id == view.device.device_id;
+}
+
 // The reasons for which the target cannot share the view.
 void add_obstacles(const Source& source, const Request& request, const Target& target, Decision& decision) {
   const bool at_home =
@@ -52,7 +59,7 @@ void add_obstacles(const Source& source, const Request& request, const Target& t
   // Handing a value back to its own framework gives nobody a new way to write to it.
   const bool trusted = request.use == Request::kReads || (at_home && request.use != Request::kWrites);
   uint32_t traits = source.view.traits;
-  if (decision.rearranged) traits = decision.rearranged->traits | (traits & (kReadOnly | kUnaligned));
+  if (decision.rearranged) traits = decision.rearranged->traits | (traits & kOfMemory);
   decision.reasons |= traits & target.refuses & ~(trusted ? kReadOnly : 0u);
   if (source.importer->builds) decision.reasons |= kPythonValues;
   if (!target.has_obstacles) return;
@@ -97,8 +104,10 @@ Decision decide(const Source& source, const Request& request, const Target& targ
   if (&dtype != view.dtype) {
     check_cast(*view.dtype, dtype);
     decision.reasons |= kCast;
-    if (decision.metadata)
-      decision.metadata = or_null(decision.metadata.attr("retyped")(view.dtype->object, dtype.object));
+  }
+  if ((view.traits & kScattered) && !stays_a_tensor(view, request, target)) decision.reasons |= kScattered;
+  if (decision.metadata && (decision.reasons & (kCast | kScattered))) {
+    decision.metadata = or_null(decision.metadata.attr("retyped")(view.dtype->object, dtype.object));
     if (const nb::handle format = field_of(decision.metadata, kFormat))
       shape = read_integers(format.attr("storage_shape"), "shape");
   }
@@ -172,7 +181,7 @@ bool overlap(const View& a, const View& b) {
     return false;
   if (!on_host(a.device) || !on_host(b.device))
     return a.device.device_type == b.device.device_type && a.device.device_id == b.device.device_id;
-  if ((a.traits | b.traits) & kBitPacked) return true;
+  if ((a.traits | b.traits) & (kBitPacked | kScattered)) return true;
   const nb::object numpy = nb::module_::import_("numpy");
   try {
     return is_true(numpy.attr("shares_memory")(to_ndarray(a), to_ndarray(b), nb::arg("max_work") = 10'000));

@@ -37,12 +37,10 @@ void run_kernel(const View& source, const View& destination, const Transform& tr
 
 void copy_into(View source, const Request& request, const Decision& decision) {
   if (decision.overlaps) {
-    View spare = allocate_like(source, StridedShape(*source.dtype, source.lengths()), false);
-    run_kernel(source, spare, {Transform::kStorage});
-    spare.metadata = source.metadata;
-    source = std::move(spare);
+    source = dense_copy(source);
     if (is_watched()) callback("record_overlap", source.nbytes());
   }
+  mark_written(*request.destination);
   run_kernel(source, *request.destination, *request.transform);
 }
 
@@ -58,8 +56,9 @@ Result copy(const View& source, const Request& request, const Decision& decision
     run_kernel(source, result.view.with_shape({*shape.dtype, source.lengths(), shape.traits & kEncodings}),
                {Transform::kStorage});
   } else {
-    run_kernel(source, result.view,
-               {decision.reasons & kCast ? Transform::kValues : Transform::kStorage, decision.order});
+    run_kernel(
+        source, result.view,
+        {decision.reasons & (kCast | kScattered) ? Transform::kValues : Transform::kStorage, decision.order});
   }
   return result;
 }
@@ -92,6 +91,8 @@ nb::object make_result(Source& source, const Request& request, const Target& tar
   source.fill();
   if (request.destination) return copy_into(source.view, request, decision), nb::none();
   if (decision.action == Decision::kShare && !request.for_one_call) source.freeze_storage();
+  if (decision.action == Decision::kShare && target.exporter && target.exporter->route.kind == Route::kView)
+    source.remember_origin();
   if (decision.rearranged) source.view = rearranged_view(source, decision);
   const bool as_array = request.as_array.has(request.dtype ? *request.dtype : *source.view.dtype);
   const auto to_value = [&](View& view) {
@@ -103,6 +104,16 @@ nb::object make_result(Source& source, const Request& request, const Target& tar
   return result.value ? result.value : to_value(result.view);
 }
 
+// Whether bools may reach, as they are, a consumer that relies on bytes of 0 or 1.
+bool may_share_bools(const Source& source, const Request& request, const Target& target) {
+  const DType& dtype = *source.view.dtype;
+  if (dtype.kind != kernel::kBool || (request.dtype && request.dtype != &dtype) || request.transform)
+    return false;
+  if (source.needs_filling()) return false;
+  if (request.device && request.device->device_type != kDLCPU) return true;
+  return (target.refuses & kLooseBools) && (request.for_one_call || !source.belongs_to(target));
+}
+
 }  // namespace
 
 Decision plan(Source& source, const Request& request, const Target& target) {
@@ -111,7 +122,17 @@ Decision plan(Source& source, const Request& request, const Target& target) {
   if (!source.belongs_to(target) || !source.has_alias() || request.layout || !stays_on_host ||
       request.use == Request::kWrites)
     source.hold();
+  if (may_share_bools(source, request, target)) {
+    source.hold();
+    if (has_loose_bools(source.view)) source.view.traits |= kLooseBools;
+  }
   Decision decision = decide(source, request, target);
+  // Memory that is still to be filled can as well be dense, which may save the second copy.
+  if (decision.action == Decision::kCopy && (source.view.traits & kNotDense) && source.needs_filling()) {
+    const View& view = source.view;
+    source.view = view.with_shape({*view.dtype, view.lengths(), view.traits & kEncodings});
+    decision = decide(source, request, target);
+  }
   if (decision.action != Decision::kKeep && decision.action != Decision::kAlias) source.hold();
   return decision;
 }
@@ -153,7 +174,20 @@ View writable(nb::handle value) {
   if (const uint32_t unwritable = view.traits & (kProducerCopy | (kEncodings & ~kUnpacked)))
     refuse(nb::str("; ").attr("join")(callback("reasons_for", view, unwritable)));
   if (view.may_overlap()) refuse("its elements may overlap in memory, as in a broadcast view");
+  source.remember_origin();
   return std::move(source.view);
+}
+
+View dense_copy(const View& view) {
+  const bool scattered = view.traits & kScattered;
+  const nb::handle dtype = view.dtype->object;
+  const nb::object metadata = scattered ? view.metadata.attr("retyped")(dtype, dtype) : view.metadata;
+  const Integers shape =
+      scattered ? read_integers(field_of(metadata, kFormat).attr("storage_shape"), "shape") : view.lengths();
+  View dense = allocate_like(view, StridedShape(*view.dtype, shape), false);
+  dense.metadata = metadata;
+  run_kernel(view, dense, {scattered ? Transform::kCodes : Transform::kStorage});
+  return dense;
 }
 
 View allocate_like(const View& like, const StridedShape& shape, bool zeroed) {

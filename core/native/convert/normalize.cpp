@@ -105,13 +105,16 @@ View checked_out(nb::handle out, const ImageAxes& axes, const Integers& shape, c
 }
 
 nb::object normalize(nb::handle x, nb::handle mean, nb::handle deviation, nb::handle scale, nb::handle layout,
-                     nb::handle dtype_given, bool reverse_channels, nb::handle out, nb::handle why) {
+                     nb::handle dtype_given, bool reverse_channels, nb::handle out, nb::handle returns,
+                     nb::handle why) {
   const DType& dtype = read_dtype(dtype_given);
   if (!PyUnicode_Check(layout.ptr()))
     fail("ArgumentError", "layout must be a string such as 'HWC->CHW', not {!r}", layout);
   const Terms terms{read_numbers(mean, "mean"), read_numbers(deviation, "std"), read_numbers(scale, "scale")};
   if (terms.scale.size() != 1)
     fail("ArgumentError", "scale must be one number. Fold a scale for each channel into mean and std.");
+
+  if (!out.is_none() && !returns.is_none()) fail("ArgumentError", "pass out or returns, but not both");
 
   Source source(x);
   load(source);
@@ -145,7 +148,10 @@ nb::object normalize(nb::handle x, nb::handle mean, nb::handle deviation, nb::ha
   Request request;
   request.dtype = &dtype, request.transform = &transform, request.metadata = labels, request.why = why;
   if (!out.is_none()) request.destination = &destination;
-  const Target& target = source.own_kind();
+  const Target& target = returns.is_none() ? source.own_kind() : *Backend::named(returns).target;
+  if (!returns.is_none() && !is_true(target.backend.attr("reaches")(device_object(view.device))))
+    fail("DeviceError", "the image is on {}, where {} holds no tensors. Move it first.",
+         device_object(view.device), target.backend.attr("name"));
   nb::object result = hand_off(std::move(source), request, target);
   return out.is_none() ? result : nb::borrow(out);
 }
@@ -154,7 +160,7 @@ nb::object normalize(nb::handle x, nb::handle mean, nb::handle deviation, nb::ha
 
 void bind_normalize(nb::module_& module) {
   const auto any = nb::arg().none();
-  module.def("normalize", normalize, any, any, any, any, any, any, any, any, any);
+  module.def("normalize", normalize, any, any, any, any, any, any, any, any, any, any);
 }
 
 }  // namespace tw

@@ -71,6 +71,7 @@ View rearranged_view(const Source& source, const Decision& decision);
 nb::object reasons_in_words(const Source& source, const Request& request, const Decision& decision);
 
 // `decide`, on a source that holds its memory whenever the decision depends on that or will touch it.
+// The only data that it reads are bools that would be shared.
 Decision plan(Source& source, const Request& request, const Target& target);
 // Gives the target's value, or None for a copy into a destination.
 nb::object execute(Source& source, const Request& request, const Target& target, const Decision& decision);
@@ -85,6 +86,8 @@ void load(Source& source);
 View writable(nb::handle value);
 // False only if no element of one shares a byte with an element of the other.
 bool overlap(const View& a, const View& b);
+// The same stored elements and metadata on dense memory, beside the view. It is not traced.
+View dense_copy(const View& view);
 // New memory on the device that holds copies of `like`.
 View allocate_like(const View& like, const StridedShape& shape, bool zeroed);
 

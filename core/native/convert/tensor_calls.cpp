@@ -108,6 +108,7 @@ void bind_tensor_calls(nb::module_& module) {
   module.def("copy_as", copy_as, any, any, any, any, any);
   module.def("empty", empty, any, any, any, any);
   module.def("empty_like", empty_like);
+  module.def("dense_copy", [](View view) { return dense_copy(view.live()); });
   module.def("writable", writable, any);
   module.def("overlap", [](const View& a, const View& b) { return overlap(a.live(), b.live()); });
   module.attr("EXCHANGE_API") = own(PyCapsule_New(&exchange_table, kExchangeApiName, nullptr));

@@ -19,11 +19,13 @@ enum Parameter {
   kShape,
   kCopy,
   kWillNotWrite,
+  kLike,
+  kNulls,
   kWhy,
   kParameters
 };
-constexpr const char* kNames[kParameters] = {"x",     "target", "dtype",          "device", "layout",
-                                             "shape", "copy",   "will_not_write", "why"};
+constexpr const char* kNames[kParameters] = {"x",    "target",         "dtype", "device", "layout", "shape",
+                                             "copy", "will_not_write", "like",  "nulls",  "why"};
 nb::handle names[kParameters];
 
 // Null for a parameter that was not given, or for an optional one that was given as None.
@@ -81,8 +83,29 @@ Request read_request(const Arguments& given) {
   return request;
 }
 
-Backend named_backend(nb::handle name) {
-  return PyUnicode_Check(name.ptr()) ? Backend(name) : Backend(callback("backend", name));
+// The target that the caller named, or that of `like`, whose device then goes into the request.
+Backend read_target(const Arguments& given, Request& request) {
+  const nb::handle name = given[kTarget], like = given[kLike];
+  if (name.is_valid() == like.is_valid())
+    fail("ArgumentError", "pass a target such as 'torch', or like=, but not both");
+  if (name) return Backend::named(name);
+  const HeldImporter importer(like);
+  if (!importer->backend)
+    fail("ArgumentError", "like must be a framework's tensor, not a {}", callback("type_name", like));
+  if (!request.device) {
+    const DLDevice there = Source(like, importer, nullptr).view.device;
+    request.device = on_host(there) ? kCpu : there;
+  }
+  return Backend(importer->backend);
+}
+
+// Calls the function with the value as a Source. A column or a table is first told how to fill its nulls.
+template <typename Function>
+nb::object with_source(nb::handle value, HeldImporter&& importer, const Arguments& given,
+                       const Request& request, Function function) {
+  if (!given[kNulls]) return function(Source(value, std::move(importer), request.dtype));
+  const nb::object filled = callback("with_nulls_filled", value, given[kNulls]);
+  return function(Source(filled, request.dtype));
 }
 
 // Applies a function to a tensor, or to each one in a container. Plain values pass through.
@@ -97,33 +120,37 @@ nb::object each_tensor(nb::handle value, Function function) {
 }
 
 nb::object convert(const Arguments& given) {
-  const Request request = read_request(given);
-  const Backend to = named_backend(given[kTarget]);
+  Request request = read_request(given);
+  const Backend to = read_target(given, request);
   return each_tensor(given[kValue], [&](nb::handle x, HeldImporter&& importer) {
-    return hand_off(Source(x, std::move(importer), request.dtype), request, *to.target);
+    return with_source(x, std::move(importer), given, request,
+                       [&](Source&& source) { return hand_off(std::move(source), request, *to.target); });
   });
 }
 
 nb::object explain(const Arguments& given) {
-  const Request request = read_request(given);
-  const Backend to = named_backend(given[kTarget]);
+  Request request = read_request(given);
+  const Backend to = read_target(given, request);
   nb::list decisions;
   each_tensor(given[kValue], [&](nb::handle x, HeldImporter&& importer) {
     if (PyCapsule_CheckExact(x.ptr()))
       fail("ArgumentError", "explaining a DLPack capsule would consume it. Call from_dlpack on it first.");
-    Source source(x, std::move(importer), request.dtype);
-    const Decision decision = plan(source, request, *to.target);
-    if (decision.copies())
-      decisions.append(nb::make_tuple(reasons_in_words(source, request, decision), decision.nbytes));
-    return nb::borrow(x);
+    return with_source(x, std::move(importer), given, request, [&](Source&& source) {
+      const Decision decision = plan(source, request, *to.target);
+      if (decision.copies())
+        decisions.append(nb::make_tuple(reasons_in_words(source, request, decision), decision.nbytes));
+      return nb::borrow(x);
+    });
   });
   return decisions;
 }
 
 nb::object to_target(const Arguments& given) {
   const Request request = read_request(given);
-  return hand_off(Source(given[kValue], request.dtype), request,
-                  given[kTarget] ? *Backend(given[kTarget]).target : tensor_target());
+  return with_source(given[kValue], HeldImporter(given[kValue]), given, request, [&](Source&& source) {
+    return hand_off(std::move(source), request,
+                    given[kTarget] ? *Backend(given[kTarget]).target : tensor_target());
+  });
 }
 
 nb::object to_own_kind(const Arguments& given) {
@@ -139,28 +166,30 @@ nb::object to_consumer(const Arguments& given) {
 
 // clang-format off
 Verb verbs[] = {
-    {"convert", convert, {kValue, kTarget, kDType, kDevice, kLayoutText, kCopy, kWillNotWrite}, 2, 7,
-R"(convert(x, target, dtype=None, device=None, layout=None, copy=None, will_not_write=False)
+    {"convert", convert, {kValue, kTarget, kDType, kDevice, kLayoutText, kCopy, kWillNotWrite, kLike, kNulls}, 1, 7,
+R"(convert(x, target=None, dtype=None, device=None, layout=None, copy=None, will_not_write=False, *, like=None, nulls=None)
 --
 
 x as a tensor of the target framework: "numpy", "torch", "ort" or any other backend's name.
 
 It shares memory wherever that is safe, and otherwise copies once. It maps over dicts, lists,
-tuples and dataclasses, and leaves their other leaves alone.
+tuples, dataclasses and JAX's pytrees, and leaves their other leaves alone.
 
 dtype, device: cast or move in the same step.
 layout: reorder the axes, as in "NHWC->NCHW". The result is dense.
 copy: False raises CopyRequiredError rather than copy; True always copies.
-will_not_write: share read-only memory with a target that cannot keep it read-only.)"},
+will_not_write: share read-only memory with a target that cannot keep it read-only.
+like: in place of a target, a tensor whose framework and device the result gets.
+nulls: "nan" or a number, which fills the nulls of a column or a table.)"},
 
-    {"as_tensor", to_target, {kValue, kDType, kCopy}, 1, 1,
-R"(as_tensor(x, *, dtype=None, copy=None)
+    {"as_tensor", to_target, {kValue, kDType, kCopy, kNulls}, 1, 1,
+R"(as_tensor(x, *, dtype=None, copy=None, nulls=None)
 --
 
 A Tensor on the memory of x.
 
-x is a backend's tensor, a DLPack producer or capsule, a buffer, an array interface, a nested
-list or a scalar. `dtype` and `copy` are as in `convert`.)"},
+x is a backend's tensor, a DLPack producer or capsule, a buffer, an array interface, a column,
+a table, a nested list or a scalar. The options are as in `convert`.)"},
 
     {"cast", to_own_kind, {kValue, kDType, kCopy}, 2, 2,
 R"(cast(x, dtype, *, copy=None)
@@ -181,9 +210,9 @@ R"(to_device(x, device, *, copy=None)
 x on that device, as x's own kind of tensor. It is copied only if it is elsewhere.)"},
 
     // These are not public. _native.pyi describes them.
-    {"explain", explain, {kValue, kTarget, kDType, kDevice, kLayoutText, kCopy, kWillNotWrite}, 2, 7},
+    {"explain", explain, {kValue, kTarget, kDType, kDevice, kLayoutText, kCopy, kWillNotWrite, kLike, kNulls}, 1, 7},
     {"to_consumer", to_consumer, {kValue, kDevice, kCopy}, 1, 3},
-    {"hand_off", to_target, {kValue, kTarget, kCopy, kWillNotWrite, kDType, kDevice, kLayoutText, kShape, kWhy}, 2, 4},
+    {"hand_off", to_target, {kValue, kTarget, kCopy, kWillNotWrite, kDType, kDevice, kLayoutText, kShape, kNulls, kWhy}, 2, 4},
 };
 // clang-format on
 
@@ -240,6 +269,7 @@ void bind_verbs(nb::module_& module) {
       [](nb::handle value, nb::handle wanted) {
         Source source(value, wanted.is_none() ? nullptr : &read_dtype(wanted), false);
         load(source);
+        source.remember_origin();
         return std::move(source.view);
       },
       nb::arg("value").none(), nb::arg("wanted") = nb::none());

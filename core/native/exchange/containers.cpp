@@ -48,10 +48,15 @@ class Walk {
 
  private:
   nb::object apply(nb::handle tensor, HeldImporter&& importer, const Place& place) {
+    const bool optional = importer->tabular;
     try {
       return function_(tensor, std::move(importer));
     } catch (nb::python_error& error) {
       if (!place.parent) throw;
+      // A column of text or dates, say, is one more leaf that is no tensor.
+      if (optional && (error.matches(error_class("UnsupportedError")) ||
+                       error.matches(error_class("MissingFrameworkError"))))
+        return nb::borrow(tensor);
       rethrow_at(error, place.in_words());
     }
   }

@@ -68,15 +68,18 @@ View read_exchange_api(Source& source) {
   return from_managed(managed, owner_of(source));
 }
 
-View read_steps(Source& source) {
-  nb::object found = source.importer->route.pipe(nb::borrow(source.value));
+View read_steps(Source& source, const DType* wanted) {
+  const Importer& importer = *source.importer;
+  nb::object found = importer.tabular
+                         ? importer.route.given[0](source.value, or_none(wanted ? wanted->object : nullptr))
+                         : importer.route.pipe(nb::borrow(source.value));
   if (PyCapsule_CheckExact(found.ptr())) return from_capsule(found, owner_of(source));
   if (found.type().is(ndarray_type())) return from_ndarray(found);
   if (!found.type().is(View::type)) source.copied = found, found = found.attr("view");
   return nb::cast<const View&>(found).live();
 }
 
-View read_route(Source& source) {
+View read_route(Source& source, const DType* wanted) {
   switch (source.importer->route.kind) {
     case Route::kNdarray:
       return from_ndarray(source.value);
@@ -86,7 +89,7 @@ View read_route(Source& source) {
     case Route::kExchangeApi:
       return read_exchange_api(source);
     default:
-      return read_steps(source);
+      return read_steps(source, wanted);
   }
 }
 
@@ -109,6 +112,10 @@ void complete(const Importer& importer, nb::handle value, View& view) {
 void take_share(Source& source) {
   const Importer& importer = *source.importer;
   View& view = source.view;
+  // A tracer would record our result as a constant.
+  for (Py_ssize_t i = 1; importer.tracers && i < PyTuple_GET_SIZE(importer.tracers.ptr()); ++i)
+    if (is_true(own(PyObject_CallNoArgs(item(importer.tracers, i).ptr()))))
+      call(item(importer.tracers, 0), source.value);
   if (importer.bounds && view.size) {
     const auto size = nb::cast<int64_t>(call(item(importer.bounds, 0), owner_of(source)));
     const auto address = nb::cast<uintptr_t>(call(item(importer.bounds, 1), source.owner));
@@ -128,7 +135,7 @@ Source::Source(nb::handle value, HeldImporter its_importer, const DType* wanted,
     return;
   }
   explaining_failure(*this, [&] {
-    view = read_route(*this);
+    view = read_route(*this, truncates ? wanted : nullptr);
     complete(*importer, value, view);
     if (view.storage || !on_host(view.device)) take_share(*this);
   });
@@ -149,6 +156,18 @@ void Source::hold() {
 
 void Source::fill() const {
   if (needs_filling()) copied.attr("fill")(to_ndarray(view));
+}
+
+void Source::remember_origin() {
+  if (!importer->target || !importer->target->hears_writes) return;
+  // The value itself could keep a graph alive, and a subclass could hold the view in turn.
+  const Guard guard(*importer);
+  const bool detaches = importer->alias && (importer->guard || holds(importer->is_tracked, value));
+  view.origin = detaches ? call(item(importer->alias, 0), value) : nb::borrow(value);
+}
+
+void mark_written(const View& view) {
+  if (view.origin) HeldImporter(view.origin)->backend.attr("mark_written")(view.origin);
 }
 
 void Source::freeze_storage() const {
@@ -184,14 +203,15 @@ void bind_importer(nb::module_& module) {
   nb::class_<Importer>(module, "Importer")
       .def(
           "__init__",
-          [](Importer* self, Given route, Given backend, bool plain, bool builds, bool dlpack,
+          [](Importer* self, Given route, Given backend, bool plain, bool builds, bool tabular, bool dlpack,
              Given is_tracked, Given is_negated, Given is_conjugated, Given byte_dtypes, Given backing,
-             Given owner, Given bounds, Given freeze, Given alias, Given guard) {
+             Given owner, Given bounds, Given freeze, Given alias, Given guard, Given tracers) {
             new (self) Importer{Route(route, dlpack),
                                 or_null(backend),
                                 backend.is_none() ? nullptr : Backend(backend).target,
                                 plain,
                                 builds,
+                                tabular,
                                 or_null(is_tracked),
                                 or_null(is_negated),
                                 or_null(is_conjugated),
@@ -201,12 +221,14 @@ void bind_importer(nb::module_& module) {
                                 or_null(bounds),
                                 or_null(freeze),
                                 or_null(alias),
-                                or_null(guard)};
+                                or_null(guard),
+                                or_null(tracers)};
           },
-          "route"_a, optional("backend"), "plain"_a = true, "builds"_a = false, "dlpack"_a = false,
-          optional("is_tracked"), optional("is_negated"), optional("is_conjugated"), optional("byte_dtypes"),
-          optional("backing"), optional("owner"), optional("bounds"), optional("freeze"), optional("alias"),
-          optional("guard"));
+          "route"_a, optional("backend"), "plain"_a = true, "builds"_a = false, "tabular"_a = false,
+          "dlpack"_a = false, optional("is_tracked"), optional("is_negated"), optional("is_conjugated"),
+          optional("byte_dtypes"), optional("backing"), optional("owner"), optional("bounds"),
+          optional("freeze"), optional("alias"), optional("guard"), optional("tracers"));
+  module.def("mark_written", mark_written);
   module.def(
       "is_tensor", [](nb::handle value) { return is_tensor(value, *HeldImporter(value)); }, nb::arg().none());
   module.def(

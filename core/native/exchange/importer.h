@@ -10,8 +10,9 @@ struct Importer {
   Route route;
   nb::object backend;
   const Target* target = nullptr;  // the backend's
-  bool plain, builds;
-  nb::object is_tracked, is_negated, is_conjugated, byte_dtypes, backing, owner, bounds, freeze, alias, guard;
+  bool plain, builds, tabular;
+  nb::object is_tracked, is_negated, is_conjugated, byte_dtypes, backing, owner, bounds, freeze, alias, guard,
+      tracers;
 };
 
 // The Importer of a value's type. It is held, as the table may be cleared while a hook runs.
@@ -34,7 +35,8 @@ struct Source {
   nb::object copied;  // null, or the Copied that the backend gave in place of a view
   nb::object owner;   // what Importer::owner gave
 
-  // Reads no tensor's data. `wanted` and `truncates` tell how to build an array from Python numbers.
+  // Reads no tensor's data. `wanted` and `truncates` tell how to build an array from Python numbers,
+  // and with `truncates` a table's columns are cast to `wanted`.
   Source(nb::handle value, HeldImporter importer, const DType* wanted, bool truncates = true);
   explicit Source(nb::handle value, const DType* wanted = nullptr, bool truncates = true)
       : Source(value, HeldImporter(value), wanted, truncates) {}
@@ -50,6 +52,8 @@ struct Source {
   // Takes a share of the memory, which the view needs before it is read or given away.
   void hold();
   void fill() const;
+  // Lets the view, which may outlive the call, tell the framework of writes.
+  void remember_origin();
   // Keeps the framework from moving or freeing memory that others will now share.
   void freeze_storage() const;
   // Whether the framework can detach or reshape it by itself, which then needs no hold().
@@ -59,6 +63,9 @@ struct Source {
 
 // False for what the walk of a container leaves alone.
 bool is_tensor(nb::handle value, const Importer& importer);
+
+// Tells the view's origin, if it has one, that its elements change.
+void mark_written(const View& view);
 
 void bind_importer(nb::module_& module);
 

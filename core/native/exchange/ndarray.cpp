@@ -37,6 +37,14 @@ bool is_readonly_ndarray_at(nb::handle object, uintptr_t address) {
          reinterpret_cast<uintptr_t>(PyArray_DATA(as_array(object))) == address;
 }
 
+bool is_new_memory(PyObject* link) {
+  for (; link && Py_REFCNT(link) == 1; link = PyArray_BASE(as_array(link))) {
+    if (!PyArray_Check(link)) return PyBytes_CheckExact(link) || PyByteArray_CheckExact(link);
+    if (PyArray_CHKFLAGS(as_array(link), NPY_ARRAY_OWNDATA)) return true;
+  }
+  return false;
+}
+
 View from_ndarray(nb::handle object) {
   if (!PyArray_Check(object.ptr())) fail("ArgumentError", "expected a numpy.ndarray");
   PyArrayObject* array = as_array(object);
@@ -61,6 +69,7 @@ View from_ndarray(nb::handle object) {
 nb::object to_ndarray(const View& view) {
   if (!on_host(view.device) || (view.traits & kBitPacked))
     fail("ExchangeError", "an array can show neither device memory nor packed elements");
+  if (view.traits & kScattered) fail("ExchangeError", "the frames' planes lie apart. Take split_yuv().");
   npy_intp shape[kMaxRank], strides[kMaxRank];
   for (size_t i = 0; i < view.axes.size(); ++i) {
     shape[i] = view.axes[i].length;

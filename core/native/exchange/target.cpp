@@ -104,7 +104,8 @@ void bind_target(nb::module_& module) {
   nb::class_<Target>(module, "Target")
       .def(
           "__init__",
-          [](Target* self, nb::handle backend, nb::handle certain, bool has_obstacles, bool has_is_tensor) {
+          [](Target* self, nb::handle backend, nb::handle certain, bool has_obstacles, bool has_is_tensor,
+             bool hears_writes) {
             const auto flag = [backend](const char* name) { return is_true(backend.attr(name)); };
             new (self) Target{backend,
                               DTypeSet(certain),
@@ -116,9 +117,10 @@ void bind_target(nb::module_& module) {
                               flag("holds_host"),
                               flag("allocates_on_host"),
                               has_obstacles,
-                              has_is_tensor};
+                              has_is_tensor,
+                              hears_writes};
           },
-          "backend"_a, "certain"_a, "has_obstacles"_a, "has_is_tensor"_a);
+          "backend"_a, "certain"_a, "has_obstacles"_a, "has_is_tensor"_a, "hears_writes"_a);
   module.def("export", [](nb::handle backend, const View& view, bool writes) {
     return export_view(*Backend(backend).target, View(view.live()), writes);
   });

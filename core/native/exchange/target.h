@@ -35,7 +35,7 @@ struct Target {
   nb::dict rebuilt;
   std::optional<Exporter> exporter;
   bool immutable, falls_back, holds_host, allocates_on_host;
-  bool has_obstacles, has_is_tensor;  // whether those hooks are worth a call
+  bool has_obstacles, has_is_tensor, hears_writes;  // whether those hooks are worth a call
 };
 
 // A backend, kept alive for one call.
@@ -45,6 +45,10 @@ struct Backend {
 
   // From a backend or its name.
   explicit Backend(nb::handle given);
+  // From a caller's argument, which must be a name.
+  static Backend named(nb::handle name) {
+    return PyUnicode_Check(name.ptr()) ? Backend(name) : Backend(callback("backend", name));
+  }
 };
 
 // That of tensorway.Tensor.

@@ -93,6 +93,7 @@ Pipeline::Pipeline(const Loops& loops, Elements source, Elements destination, co
     builder.compute(given[i], i, destination.kind);
   }
   builder.cast(destination.kind);
+  if (source.kind == kBool && stages.empty()) builder.add(loops.cast[kBool][kBool], kBool);  // to 0 or 1
   stage_streams = count == 1 && stages.size() == 1 && given->operation != kNormalizeDouble;
 }
 

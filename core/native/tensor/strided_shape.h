@@ -19,13 +19,18 @@ enum Trait : uint32_t {
   kByteSwapped = 1 << 6,
   kNegated = 1 << 7,
   kConjugated = 1 << 8,
-  kUnpacked = 1 << 9,  // one sub-byte element in each byte
-  kPaired = 1 << 10,   // strided bytes that each hold two neighbours along the last axis
-  // No backend refuses this one: the DLPack producer has made a copy already.
-  kProducerCopy = 1 << 11,
+  kUnpacked = 1 << 9,     // one sub-byte element in each byte
+  kPaired = 1 << 10,      // strided bytes that each hold two neighbours along the last axis
+  kLooseBools = 1 << 11,  // a bool's byte is neither 0 nor 1. Only the planner looks for this
+  // No backend lists these two.
+  kProducerCopy = 1 << 12,  // the DLPack producer has made a copy already
+  kScattered = 1 << 13,     // only the format may read it, as there may be no memory between its planes
 };
 
-constexpr uint32_t kEncodings = kByteSwapped | kNegated | kConjugated | kUnpacked | kPaired;
+constexpr uint32_t kEncodings = kByteSwapped | kNegated | kConjugated | kUnpacked | kPaired | kLooseBools;
+
+// Those that any other view of the same elements has too.
+constexpr uint32_t kOfMemory = kReadOnly | kUnaligned | kLooseBools | kProducerCopy | kScattered;
 
 constexpr size_t kMaxRank = 64;
 // Far above any machine's memory, and low enough that counts of bits fit in int64.

@@ -1,6 +1,40 @@
 #include "tensor/view.h"
 
 namespace tw {
+namespace {
+
+// The bitwise or of the bytes along these axes, which are sorted from the longest stride to the shortest.
+uint8_t any_bits(const uint8_t* first, const Axis* axis, const Axis* end) {
+  if (axis == end) return *first;
+  uint8_t found = 0;
+  const auto [length, stride] = *axis;
+  if (stride == 1 && axis + 1 == end)
+    for (int64_t i = 0; i < length; ++i) found |= first[i];
+  else
+    for (int64_t i = 0; i < length; ++i) found |= any_bits(first + i * stride, axis + 1, end);
+  return found;
+}
+
+}  // namespace
+
+bool has_loose_bools(const View& view) {
+  if (view.dtype->kind != kernel::kBool || !view.size || !on_host(view.device)) return false;
+  SmallVector<Axis, 6> axes;
+  for (const Axis& axis : view.axes)
+    if (axis.length > 1 && axis.stride) axes.push_back({axis.length, std::abs(axis.stride)});
+  std::sort(axes.begin(), axes.end(), [](Axis a, Axis b) { return a.stride > b.stride; });
+  for (size_t n = axes.size(); n > 1 && axes[n - 2].stride == axes[n - 1].length * axes[n - 1].stride; --n) {
+    axes[n - 2] = {axes[n - 2].length * axes[n - 1].length, axes[n - 1].stride};
+    axes.resize(n - 1);
+  }
+  return any_bits(reinterpret_cast<const uint8_t*>(view.address + view.low), axes.begin(), axes.end()) > 1;
+}
+
+void View::set_metadata(nb::object given) {
+  metadata = std::move(given);
+  traits &= ~kScattered;
+  if (field(kFormat) && is_true(field(kFormat).attr("scattered"))) traits |= kScattered;
+}
 
 void View::settle(bool strided) {
   measure(strided);
@@ -41,8 +75,8 @@ void View::attach(nb::handle owner, Claim&& claim) {
 }
 
 View View::with_shape(const StridedShape& shape) const {
-  View view{shape, address, device, readonly, storage};
-  if (view.size) view.traits |= traits & (kReadOnly | kUnaligned | kProducerCopy);
+  View view{shape, address, device, readonly, storage, {}, {}, origin};
+  if (view.size) view.traits |= traits & kOfMemory;
   return view;
 }
 
@@ -58,7 +92,8 @@ View allocate_view(const StridedShape& shape, bool zeroed) {
 }
 
 nb::object to_tensor(View view) {
-  view.traits &= ~kProducerCopy;  // that copy has been reported, and its memory is the Tensor's now
+  // A producer's copy has been reported, and bools may change before the next hand-off.
+  view.traits &= ~(kProducerCopy | kLooseBools);
   return box<View>(View::tensor_type, std::move(view));
 }
 

@@ -22,6 +22,7 @@ struct View : StridedShape {
   nb::object storage;   // null once closed
   nb::object metadata;  // null, or the Metadata of these elements
   nb::object info;      // null, or the TensorInfo that this very view was made from
+  nb::object origin;    // null, or a framework's value on this memory, which is told of our writes
 
   static inline nb::handle type, tensor_type;
 
@@ -33,6 +34,7 @@ struct View : StridedShape {
   nb::handle field(MetadataField which) const { return field_of(metadata, which); }
   // A tiled or YUV tensor's shape is not that of its memory.
   Integers logical_shape() const;
+  void set_metadata(nb::object given);
   // The same elements under another measured shape, with no metadata.
   View with_shape(const StridedShape& shape) const;
 
@@ -52,6 +54,9 @@ struct View : StridedShape {
     return size == 0 || (address + low >= start && address + high <= start + bytes);
   }
 };
+
+// Whether a bool on the host has a byte that is neither 0 nor 1. It reads every element.
+bool has_loose_bools(const View& view);
 
 // A measured shape on new host memory.
 View allocate_view(const StridedShape& shape, bool zeroed);

@@ -44,6 +44,10 @@ class Format(Protocol):
     def batched(self) -> bool:
         """Whether axis 0 of the shape is axis 0 of the storage."""
 
+    @property
+    def scattered(self) -> bool:
+        """Whether the storage spans gaps that need not be memory, so that only `regions` may be read."""
+
     def regions(self, steps: Sequence[int]) -> list[Region]:
         """The elements, given the storage's steps."""
 

@@ -47,6 +47,7 @@ class Tiled:
     all_roles: tuple[str, ...]
     """With those of the unit axes that `expand_dims` inserts."""
     c0: int
+    scattered = False
 
     @cached_property
     def _blocks(self) -> dict[str, int]:

@@ -156,7 +156,7 @@ def test_a_backend_in_python_pays_for_its_own_hooks_alone():
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda: tw.convert(1), "missing the argument 'target'"),
+        (lambda: tw.cast(1), "missing the argument 'dtype'"),
         (lambda: tw.cast(1, "int8", True), "at most 2 positional"),
         (lambda: tw.as_tensor(1, layout="A->A"), "unexpected keyword argument 'layout'"),
         (lambda: tw.reshape(1, (), x=1), "multiple values for argument 'x'"),

@@ -14,7 +14,7 @@ PADDED = TensorInfo.create_nd((2, 3, 4), "float32", (128, 32, 4))
 @pytest.mark.parametrize("framework", TYPES)
 @pytest.mark.parametrize("verb", [Tensor.copy_to, Tensor.cast_to])
 def test_any_frameworks_tensor_is_a_destination(framework, verb):
-    for offset in (1, 2):  # the second call is a replay
+    for offset in (1, 2):
         destination = make(framework, np.zeros_like(A))
         verb(Tensor(PADDED, A + offset), destination)
         assert_same(read(destination), A + offset)
@@ -37,7 +37,7 @@ def test_cast_to_goes_by_label():
 )
 def test_overlapping_memory_copies_as_through_a_temporary(length, source, destination):
     values = np.arange(length)
-    tw.as_tensor(values.copy()[source]).copy_to(values.copy()[destination])  # so that a replay is at hand
+    tw.as_tensor(values.copy()[source]).copy_to(values.copy()[destination])
     expected = values.copy()
     expected[destination] = values[source]
     tw.as_tensor(values[source]).copy_to(values[destination])

@@ -1,5 +1,6 @@
-"""Arrow's arrays: of numbers, of fixed-size lists, and of fixed-shape tensors."""
+"""The memory of Arrow's arrays: of numbers, of lists of one length, and of fixed-shape tensors."""
 
+from collections.abc import Iterator
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -8,23 +9,21 @@ import numpy as np
 import pyarrow as pa
 
 from tensorway.core import _native
-from tensorway.core._native import Importer, Trait, View
-from tensorway.core.backends.base import BaseBackend
+from tensorway.core._native import View
 from tensorway.core.copy.reasons import Reason
 from tensorway.core.errors import DeviceError, ExchangeError, UnsupportedError, gist
 from tensorway.core.exchange.copied import Copied, gathered
 from tensorway.core.exchange.marks import Marks, mark
+from tensorway.core.exchange.tables import Column, Piece
 from tensorway.core.types import dtypes
 from tensorway.core.types.dtypes import DType
 from tensorway.core.types.shapes import Shape
 
-_TO_ARROW = {each: pa.from_numpy_dtype(each.numpy) for each in dtypes.NUMPY_OWN - dtypes.COMPLEX}
-_FROM_ARROW: dict[int, DType] = {native.id: ours for ours, native in _TO_ARROW.items()}
-_BOOL = dtypes.bool
-_NUMBER_ARRAYS = {type(pa.nulls(0, kind)) for each, kind in _TO_ARROW.items() if each is not _BOOL}
-_MAX_LIST_SIZE = 2**31 - 1
+TO_ARROW = {each: pa.from_numpy_dtype(each.numpy) for each in dtypes.NUMPY_OWN - dtypes.COMPLEX}
+FROM_ARROW: dict[int, DType] = {native.id: ours for ours, native in TO_ARROW.items()}
+NUMBER_ARRAYS = {type(pa.nulls(0, kind)) for each, kind in TO_ARROW.items() if each is not dtypes.bool}
 
-_BITS = Reason("Arrow holds bool as one bit for each element", "bit_packed")
+BITS = Reason("Arrow holds bool as one bit for each element", "bit_packed")
 
 # The first that applies says what to do with a type that is not a tensor's.
 _ADVICE = (
@@ -33,10 +32,7 @@ _ADVICE = (
     ("decimal", "Cast it to pyarrow.float64(), which may round."),
     ("interval", "Extract the numbers that you need."),
     ("temporal", "Cast it to the integer type of its width, for a count of its unit."),
-    (
-        "list large_list list_view large_list_view",
-        "Its lists may differ in length. If they do not, cast it to pyarrow.list_(type, size).",
-    ),
+    ("list_view large_list_view", "If its lists have one length, cast it to pyarrow.list_(type, size)."),
     ("struct", "Pick a field."),
     ("string large_string string_view", "Encode or parse the text as numbers first."),
 )
@@ -53,13 +49,13 @@ class _Row(NamedTuple):
     stride: Shape = ()
 
 
-def _row(kind: Any) -> _Row:
-    if dtype := _FROM_ARROW.get(kind.id):
+def row_of(kind: Any) -> _Row:
+    if dtype := FROM_ARROW.get(kind.id):
         return _Row(dtype)
     if isinstance(kind, pa.FixedSizeListType):
-        item, physical, order = _row(kind.value_type), [kind.list_size], [0]
+        item, physical, order = row_of(kind.value_type), [kind.list_size], [0]
     elif isinstance(kind, pa.FixedShapeTensorType):
-        item, physical = _row(kind.value_type), kind.shape
+        item, physical = row_of(kind.value_type), kind.shape
         order = kind.permutation or list(range(len(physical)))
         # The strides rest on this, and a type may come from a stream that nobody checked.
         fits = min(physical, default=0) >= 0 and prod(physical) == kind.storage_type.list_size
@@ -104,17 +100,67 @@ def _children(lists: Any) -> Any:
     return values.slice(start, count)
 
 
+def has_free_lengths(kind: Any) -> bool:
+    """Whether it is a list, at some level, whose type does not give its length."""
+    if isinstance(kind, pa.FixedSizeListType):
+        return has_free_lengths(kind.value_type)
+    return isinstance(kind, pa.ListType | pa.LargeListType) and not isinstance(kind, pa.MapType)
+
+
+def _with_fixed_lengths(kind: Any, chunks: list[Any]) -> tuple[Any, list[Any]]:
+    """The same memory as fixed-size lists, provided that the lists of each level have one length."""
+    if not has_free_lengths(kind):
+        return kind, chunks
+    if isinstance(kind, pa.FixedSizeListType):
+        size = kind.list_size
+    else:
+        lengths = [each.value_lengths().drop_null().to_numpy() for each in chunks]
+        found = {int(end(each)) for each in lengths if each.size for end in (np.min, np.max)}
+        if len(found) > 1:
+            raise UnsupportedError(
+                f"the Arrow array is ragged: its lists have {min(found)} to {max(found)} items. Pad them."
+            )
+        size = found.pop() if found else 0
+        # A null list has no items, so they have to be made.
+        chunks = [each.cast(pa.list_(kind.value_type, size)) if each.null_count else each for each in chunks]
+    items = [
+        _children(each) if isinstance(each, pa.FixedSizeListArray) else each.flatten() for each in chunks
+    ]
+    item_kind, items = _with_fixed_lengths(kind.value_type, items)
+    kind = pa.list_(item_kind, size)
+    valid = [each.is_valid().buffers()[1] if each.null_count else None for each in chunks]
+    return kind, [
+        pa.Array.from_buffers(kind, len(lists), [bitmap], children=[inside])
+        for lists, bitmap, inside in zip(chunks, valid, items, strict=True)
+    ]
+
+
+def _checked_chunks(value: Any) -> tuple[_Row, list[Any]]:
+    """Of an Array or a ChunkedArray."""
+    chunks = list(filter(len, value.chunks if isinstance(value, pa.ChunkedArray) else [value]))
+    for each in chunks:
+        _check(each)
+    kind, chunks = _with_fixed_lengths(value.type, chunks)
+    return row_of(kind), chunks
+
+
+def _levels(chunk: Any) -> list[Any]:
+    """The chunk, its lists' items, and so on down to the flat array of just its elements."""
+    chunk = chunk.storage if isinstance(chunk, pa.ExtensionArray) else chunk
+    return [chunk, *(_levels(_children(chunk)) if isinstance(chunk, pa.FixedSizeListArray) else ())]
+
+
 def _elements(chunks: list[Any]) -> list[Any]:
     """For each chunk, the flat array of just its elements, provided that no level has a null."""
-    if isinstance(chunks[0], pa.ExtensionArray):
-        chunks = [each.storage for each in chunks]
-    nested = isinstance(chunks[0], pa.FixedSizeListArray)
-    if count := sum([each.null_count for each in chunks]):
-        raise UnsupportedError(
-            f"the Arrow array has {count} null {'list' if nested else 'element'}{'s' * (count > 1)}, and "
-            "a tensor has no nulls. Fill them with pyarrow.compute.fill_null, or filter their rows out."
-        )
-    return _elements(list(map(_children, chunks))) if nested else chunks
+    levels = list(zip(*map(_levels, chunks), strict=True))
+    for level in levels:
+        if count := sum([each.null_count for each in level]):
+            raise UnsupportedError(
+                f"the Arrow array has {count} null {'element' if level is levels[-1] else 'list'}"
+                f"{'s' * (count > 1)}, and a tensor has no nulls. "
+                'Pass nulls="nan" or a number to fill them, or filter their rows out.'
+            )
+    return list(levels[-1])
 
 
 def _view(elements: Any, length: int, row: _Row, owner: object = None) -> View:
@@ -140,44 +186,63 @@ def _gather(chunks: list[Any], row: _Row, out: np.ndarray[Any, Any]) -> None:
         start += length
 
 
-def _borrow(value: Any) -> View | Copied:
+def borrow(value: Any) -> View | Copied:
     """An Array or a ChunkedArray."""
-    row, length = _row(value.type), len(value)
-    chunks = list(filter(len, value.chunks)) if isinstance(value, pa.ChunkedArray) else [value]
-    for each in chunks:
-        _check(each)
+    (row, chunks), length = _checked_chunks(value), len(value)
     chunks = _elements(chunks) if length else []
     if not length or 0 in row.shape:
         return _native.wrap(value, 0, (length, *row.shape), row.dtype, readonly=True)
     if len(chunks) == 1 and row.dtype is not dtypes.bool:
         adopted = _ADOPTED.get(id(value))
         return _view(chunks[0], length, row, adopted and adopted[0])
-    reason = Reason(f"it lies in {len(chunks)} chunks", "chunked") if len(chunks) > 1 else _BITS
+    reason = Reason(f"it lies in {len(chunks)} chunks", "chunked") if len(chunks) > 1 else BITS
     return gathered(reason, (length, *row.shape), row.dtype, partial(_gather, chunks, row))
 
 
-def _export_numbers(array: Any) -> object:
+def _pieces(chunks: list[Any], row: _Row) -> Iterator[Piece]:
+    for chunk in chunks if all(row.shape) else ():
+        levels, nulls = _levels(chunk), None
+        values = _native.to_ndarray(_view(levels[-1], len(chunk), row))
+        for level in levels:
+            if level.null_count:
+                here = level.is_null().to_numpy(zero_copy_only=False).repeat(values.size // len(level))
+                nulls = here if nulls is None else nulls | here
+        if nulls is not None:  # it lies as the elements do
+            nulls = np.ndarray(values.shape, bool, nulls, strides=(prod(row.shape), *row.stride))
+        yield values, nulls
+
+
+def as_column(value: Any) -> Column:
+    """An Array or a ChunkedArray, which may have nulls."""
+    row, chunks = _checked_chunks(value)
+    count = sum(level.null_count for each in chunks for level in _levels(each))
+    return Column(
+        row.dtype, (len(value), *row.shape), count, partial(_pieces, chunks, row), partial(borrow, value)
+    )
+
+
+def export_numbers(array: Any) -> object:
     """One flat array, by Arrow's own DLPack export, which refuses nulls and device memory."""
     if id(array) in _ADOPTED:
-        return _borrow(array)
+        return borrow(array)
     array.validate()
     return array.__dlpack__(max_version=(1, 0))
 
 
-def _exports_read_only() -> bool:
+def exports_read_only() -> bool:
     """pyarrow 18 has only legacy capsules, which cannot say that Arrow's memory is read-only."""
     try:
-        return _native.from_capsule(_export_numbers(pa.nulls(0, pa.int8()))).readonly
+        return _native.from_capsule(export_numbers(pa.nulls(0, pa.int8()))).readonly
     except TypeError:
         return False
 
 
-def _borrow_one(scalar: Any) -> View | Copied:
+def borrow_one(scalar: Any) -> View | Copied:
     """One tensor of an array of them, as `array[i]` gives."""
     if not scalar.is_valid:
         raise UnsupportedError("the Arrow tensor is null. Check .is_valid first.")
     kind = scalar.type
-    found = _borrow(
+    found = borrow(
         kind.wrap_array(pa.Array.from_buffers(kind.storage_type, 1, [None], 0, 0, [scalar.value.values]))
     )
     if isinstance(found, Copied):
@@ -187,8 +252,8 @@ def _borrow_one(scalar: Any) -> View | Copied:
     return _native.as_strided(found, found.shape[1:], found.dtype, (found.stride or ())[1:])
 
 
-def _adopt(view: View) -> Any:
-    kind, (length, *shape) = _TO_ARROW[view.dtype], view.shape
+def adopt(view: View) -> Any:
+    kind, (length, *shape) = TO_ARROW[view.dtype], view.shape
     if view.dtype is dtypes.bool:
         data = pa.py_buffer(np.packbits(_native.to_ndarray(view), axis=None, bitorder="little"))
     else:
@@ -200,65 +265,3 @@ def _adopt(view: View) -> Any:
     if view.dtype is not dtypes.bool:
         mark(_ADOPTED, array, view.buffer)
     return array
-
-
-class ArrowBackend(BaseBackend[Any]):
-    name = "arrow"
-    dtypes = frozenset(_TO_ARROW)
-    # A permutation could describe some strided memory, but pyarrow 27 would misread it.
-    refuses = Trait.ENCODINGS | Trait.NOT_DENSE | Trait.UNALIGNED
-    immutable = falls_back = True
-    doubtful = dtypes
-    rebuilt = {_BOOL: _BITS}  # noqa: RUF012
-
-    def owns(self, value: object) -> bool:
-        # Not a Buffer, which is a plain buffer, nor a Table or another scalar, which a container may hold.
-        return isinstance(value, pa.Array | pa.ChunkedArray | pa.Tensor | pa.FixedShapeTensorScalar)
-
-    def dtype_of(self, dtype: object) -> DType | None:
-        return _FROM_ARROW.get(dtype.id) if isinstance(dtype, pa.DataType) else None
-
-    def require(self, dtype: DType, shape: Shape) -> None:
-        super().require(dtype, shape)
-        if not shape:
-            raise UnsupportedError(
-                "an Arrow array has a length, and a tensor of rank 0 has none. Reshape it to (1,)."
-            )
-        if prod(shape[1:]) > _MAX_LIST_SIZE:
-            raise UnsupportedError(
-                f"an Arrow tensor has at most {_MAX_LIST_SIZE} elements, and each row of the shape {shape} "
-                "has more. Reshape it so that its first axis is longer."
-            )
-
-    def is_tensor(self, value: Any) -> bool:
-        try:
-            return not isinstance(value, pa.ChunkedArray) or bool(_row(value.type))
-        except UnsupportedError:  # a table's column of text, say
-            return False
-
-    def advice(self, value: object) -> str | None:
-        if isinstance(value, pa.Table | pa.RecordBatch):
-            return "Pick a column, or pass a dict of columns."
-        return "Call .as_py() on it." if isinstance(value, pa.Scalar) else None
-
-    def importer(self, kind: type) -> Importer:
-        return Importer(
-            (_export_numbers if kind in _NUMBER_ARRAYS and _exports_read_only() else self.borrow,), self
-        )
-
-    def refuse(self, value: Any) -> None:
-        if type(value) in _NUMBER_ARRAYS:
-            _borrow(value)  # which names the cause
-
-    def borrow(self, value: Any) -> View | Copied:
-        if isinstance(value, pa.Tensor):
-            array = value.to_numpy()
-            array.flags.writeable = False
-            return _native.from_ndarray(array)
-        return _borrow_one(value) if isinstance(value, pa.FixedShapeTensorScalar) else _borrow(value)
-
-    def adopt(self, view: View) -> Any:
-        return _adopt(view)
-
-
-BACKEND = ArrowBackend()
