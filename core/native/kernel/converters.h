@@ -55,6 +55,30 @@ TW_CONVERTER(encode_float16) {
   for (; i + 8 <= count; i += 8) store(out + 2 * i, 0, _mm256_cvtps_ph(load<__m256>(in + 4 * i), 0));
   for (; i < count; ++i) store<uint16_t>(out, i, _cvtss_sh(load<float>(in, i), 0));
 }
+#elif defined(__aarch64__)
+// Every 64-bit Arm CPU has these instructions. They round, and keep a NaN's payload, as F16C's do.
+TW_CONVERTER(decode_float16) {
+  int64_t i = 0;
+#pragma GCC unroll 2
+  for (; i + 8 <= count; i += 8) {
+    const auto halves = load<float16x8_t>(in + 2 * i);
+    store(out + 4 * i, 0, vcvt_f32_f16(vget_low_f16(halves)));
+    store(out + 4 * i, 1, vcvt_high_f32_f16(halves));
+  }
+  for (; i < count; ++i)
+    store(out, i, vgetq_lane_f32(vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(load<uint16_t>(in, i)))), 0));
+}
+
+TW_CONVERTER(encode_float16) {
+  int64_t i = 0;
+#pragma GCC unroll 2
+  for (; i + 8 <= count; i += 8) {
+    const float16x4_t low = vcvt_f16_f32(load<float32x4_t>(in + 4 * i, 0));
+    store(out + 2 * i, 0, vcvt_high_f16_f32(low, load<float32x4_t>(in + 4 * i, 1)));
+  }
+  for (; i < count; ++i)
+    store(out, i, vget_lane_u16(vreinterpret_u16_f16(vcvt_f16_f32(vdupq_n_f32(load<float>(in, i)))), 0));
+}
 #endif
 
 template <int kBits>

@@ -142,15 +142,17 @@ Loops make_loops(const char* name) {
   loops.cast[kFloat32][kInt32] = truncate<float, int32_t>;
   loops.cast[kFloat64][kInt32] = truncate<double, int32_t>;
 #endif
-#if TW_VECTOR_BYTES > 16
+#if TW_VECTOR_BYTES > 16 || defined(__aarch64__)
   loops.cast[kFloat16][kFloat32] = decode_float16;
   loops.cast[kFloat32][kFloat16] = encode_float16;
+#else
+  add_narrow_float<SmallFloat<formats::Name::kFloat16>>(loops, kFloat16);
+#endif
+#if TW_VECTOR_BYTES > 16
   loops.normalize_channel[3] = through_floats<Channel<3>, kNormalize, Float32>;
   loops.normalize_channel[4] = through_floats<Channel<4>, kNormalize, Float32>;
   loops.normalize_pixels[3] = normalize_pixels<3>;
   loops.normalize_pixels[4] = normalize_pixels<4>;
-#else
-  add_narrow_float<SmallFloat<formats::Name::kFloat16>>(loops, kFloat16);
 #endif
   return loops;
 }

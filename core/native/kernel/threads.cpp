@@ -1,8 +1,12 @@
 #include "threads.h"
 
+#ifdef _WIN32
+#include <windows.h>
+#else
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -15,6 +19,22 @@ namespace tw::kernel {
 namespace {
 
 std::atomic<int> wanted_threads = 0, cpu_quota = 1;
+
+// A thread that starts in this scope leaves the program's signals to the program's threads.
+class BlockedSignals {
+#ifndef _WIN32  // where a signal has a thread of its own
+  sigset_t before_;
+
+ public:
+  BlockedSignals() {
+    sigset_t blocked;
+    sigfillset(&blocked);
+    for (int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&blocked, fault);
+    pthread_sigmask(SIG_SETMASK, &blocked, &before_);
+  }
+  ~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+#endif
+};
 
 class Pool {
  public:
@@ -44,17 +64,12 @@ class Pool {
  private:
   void grow(int size) {
     if (size_ >= size) return;
-    // Threads inherit this mask, which leaves the program's signals to the program's threads.
-    sigset_t blocked, before;
-    sigfillset(&blocked);
-    for (int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&blocked, fault);
-    pthread_sigmask(SIG_SETMASK, &blocked, &before);
+    [[maybe_unused]] BlockedSignals blocked;
     try {
       for (; size_ < size; ++size_) std::thread([this] { serve(); }).detach();
     } catch (const std::exception&) {
       // The system has no more threads to give; the work gets done with fewer.
     }
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
   }
 
   void serve() {
@@ -77,13 +92,22 @@ class Pool {
   std::atomic<int> active_ = 0;
 };
 
-// Never destroyed, since its threads outlive main. A forked child has none of them, and starts anew.
-Pool* pool = (pthread_atfork(nullptr, nullptr, [] { pool = new Pool; }), new Pool);
+// Never destroyed, since its threads outlive main.
+Pool* pool = new Pool;
+#ifndef _WIN32
+// A forked child has none of the threads, and starts anew.
+[[maybe_unused]] const int at_fork = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+#endif
 
 int usable_cpus() {
 #ifdef __linux__
   cpu_set_t cpus;
   if (sched_getaffinity(0, sizeof cpus, &cpus) == 0) return CPU_COUNT(&cpus);
+#elif defined(_WIN32)
+  // A mask has room for 64 CPUs, so it counts only if it leaves some out.
+  DWORD_PTR allowed, all;
+  if (GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all) && allowed != all)
+    return __builtin_popcountll(allowed);
 #endif
   return std::max<int>(std::thread::hardware_concurrency(), 1);
 }
