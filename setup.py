@@ -1,6 +1,16 @@
-"""Finds the packages and builds tensorway.core._native. Everything else is declared in pyproject.toml."""
+"""Finds the packages and builds tensorway.core._native. Everything else is declared in pyproject.toml.
+
+CXX, CXXFLAGS and LDFLAGS have their usual meanings. To build for another Python or platform, as
+wheels/build.py does, set TENSORWAY_TAG to the wheel's tag and SETUPTOOLS_EXT_SUFFIX to its module suffix,
+and give the headers of that Python and its NumPy in CXXFLAGS, and on Windows its library in LDFLAGS.
+"""
 
 import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 from importlib.metadata import distribution
@@ -9,29 +19,84 @@ from pathlib import Path
 import nanobind
 import numpy
 from setuptools import Extension, find_packages, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import PlatformError
+
+
+def words(variable, default=""):
+    return shlex.split(os.environ.get(variable, default).replace(os.sep, "/"))
+
+
+TAG = os.environ.get("TENSORWAY_TAG")
+PLATFORM = TAG.split("-")[2] if TAG else sysconfig.get_platform()
+WINDOWS, MACOS = PLATFORM.startswith("win"), PLATFORM.startswith("macosx")
+CXX = words("CXX", "clang++" if WINDOWS else sysconfig.get_config_var("CXX"))
 
 NANOBIND = Path(nanobind.__file__).parent
-FLAGS = ["-std=c++17", "-g0", "-pthread", "-fvisibility=hidden", "-fno-strict-aliasing", "-Wno-psabi"]
+HEADERS = ["core/native", nanobind.include_dir(), NANOBIND / "src", NANOBIND / "ext/robin_map/include"]
+HEADERS += [distribution("apache-tvm-ffi").locate_file("tvm_ffi/include")]
+
+COMPILE = ["-std=c++17", "-g0", "-Wall", "-fvisibility=hidden", "-fno-strict-aliasing", "-Wno-psabi"]
+# A domain of our own keeps our nanobind settings away from other extensions.
+COMPILE += ["-DNB_DOMAIN=tensorway", "-DNB_COMPACT_ASSERTIONS"]
 # The kernel gives the same bits on every CPU, so no multiply is fused with an add. Its loops
 # vectorize only if a comparison of floats may be made on both sides of a branch.
-FLAGS += ["-ffp-contract=off", "-fno-trapping-math"]
-# Some Pythons are built with -O2, at which GCC vectorizes little.
-FLAGS += [] if "-fsanitize" in os.environ.get("CXXFLAGS", "") else ["-O3"]
+COMPILE += ["-ffp-contract=off", "-fno-trapping-math"]
+# After CXXFLAGS, which often has -O2, at which GCC vectorizes little.
+COMPILE += [] if "-fsanitize" in os.environ.get("CXXFLAGS", "") else ["-O3", "-DNDEBUG", "-fwrapv"]
+
+if WINDOWS:
+    # Python's headers define MS_WIN64 only for MSVC. Clang's own library has __builtin_cpu_supports.
+    COMPILE += ["-DMS_WIN64", "-DNOMINMAX", "-DWIN32_LEAN_AND_MEAN"]
+    LINK = ["-shared", "-static", "--rtlib=compiler-rt"]
+else:
+    COMPILE += ["-fPIC", "-pthread"]
+    LINK = ["-shared", "-pthread", *(["-undefined", "dynamic_lookup"] if MACOS else [])]
+
+if not TAG:
+    HEADERS += [numpy.get_include(), sysconfig.get_path("include"), sysconfig.get_path("platinclude")]
+    if WINDOWS:
+        LINK += [f"-L{sys.base_prefix}/libs", f"-lpython{sysconfig.get_config_var('py_version_nodot')}"]
+
+NEEDS_CLANG = """Building tensorway on Windows needs clang, and `{}` is not clang or was not found.
+MSVC cannot compile its vector code. Install LLVM, and put clang++ on PATH or name it in CXX.
+A wheel needs no compiler: there is one for 64-bit x86 Windows with each Python from 3.11 to 3.14."""
 
 
-class ParallelBuild(build_ext):
-    """setuptools compiles the files of one extension one after the other."""
+def is_clang():
+    return (
+        shutil.which(CXX[0]) and b"clang" in subprocess.run([*CXX, "--version"], capture_output=True).stdout
+    )
+
+
+class BuildNative(build_ext):
+    """Calls the compiler itself. setuptools would take MSVC on Windows, this Python's flags for any
+    target, and one file at a time."""
 
     def build_extension(self, extension):
-        compile_all = self.compiler.compile
+        if WINDOWS and not is_clang():
+            raise PlatformError(NEEDS_CLANG.format(" ".join(CXX)))
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            objects = list(pool.map(self.compile, extension.sources))
+        module = Path(self.get_ext_fullpath(extension.name))
+        # A Windows linker leaves more files beside its output.
+        linked = str(Path(self.build_temp, module.name))
+        self.spawn([*CXX, *objects, *LINK, *words("LDFLAGS"), "-o", linked])
+        module.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(linked, module)
 
-        def compile_each(sources, **options):
-            with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-                return list(pool.map(lambda source: compile_all([source], **options)[0], sources))
+    def compile(self, source):
+        output = Path(self.build_temp, source).with_suffix(".o")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        headers = [f"-I{folder}" for folder in HEADERS]
+        self.spawn([*CXX, *headers, *words("CXXFLAGS"), *COMPILE, "-c", source, "-o", str(output)])
+        return str(output)
 
-        self.compiler.compile = compile_each
-        super().build_extension(extension)
+
+class TaggedWheel(bdist_wheel):
+    def get_tag(self):
+        return tuple(TAG.split("-")) if TAG else super().get_tag()
 
 
 def packages(name, folder):
@@ -44,25 +109,6 @@ setup(
         *packages("tensorway.core", "core"),
         *packages("tensorway.adapters", "adapters"),
     ],
-    cmdclass={"build_ext": ParallelBuild},
-    ext_modules=[
-        Extension(
-            "tensorway.core._native",
-            sources=sorted(glob("core/native/**/*.cpp", recursive=True)),
-            depends=sorted(glob("core/native/**/*.h", recursive=True)),
-            include_dirs=[
-                "core/native",
-                nanobind.include_dir(),
-                str(NANOBIND / "src"),
-                str(NANOBIND / "ext/robin_map/include"),
-                numpy.get_include(),
-                str(distribution("apache-tvm-ffi").locate_file("tvm_ffi/include")),
-            ],
-            # A domain of our own keeps our nanobind settings away from other extensions.
-            define_macros=[("NB_DOMAIN", "tensorway"), ("NB_COMPACT_ASSERTIONS", None)],
-            extra_compile_args=FLAGS,
-            extra_link_args=["-pthread"],
-            language="c++",
-        )
-    ],
+    cmdclass={"build_ext": BuildNative, "bdist_wheel": TaggedWheel},
+    ext_modules=[Extension("tensorway.core._native", sorted(glob("core/native/**/*.cpp", recursive=True)))],
 )

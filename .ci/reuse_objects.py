@@ -19,7 +19,9 @@ if "-c" not in command or "-o" not in command:
 
 at = command.index("-o")
 output, arguments = command[at + 1], command[:at] + command[at + 2 :]
-preprocessed = subprocess.run([*arguments, "-E", "-dD"], capture_output=True)
+preprocessed = subprocess.run(
+    [*(each for each in arguments if each != "-c"), "-E", "-dD"], capture_output=True
+)
 if preprocessed.returncode:
     os.execvp(command[0], command)
 

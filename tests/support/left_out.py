@@ -1,0 +1,28 @@
+"""A pytest plugin. It skips a test that fails for want of a package in TENSORWAY_LEFT_OUT, and no other."""
+
+import os
+import re
+from collections.abc import Generator
+
+import pytest
+
+_NAMES = os.environ["TENSORWAY_LEFT_OUT"].replace(" ", "|") or "(?!)"
+# The test's own import, one in a process that it starts, or tensorway's.
+_MISSING = re.compile(rf"^E .*No module named '({_NAMES})\b", re.MULTILINE)
+
+
+def _judged(report: pytest.CollectReport | pytest.TestReport) -> None:
+    if report.failed and (found := _MISSING.search(report.longreprtext)):
+        report.outcome, report.longrepr = "skipped", (report.fspath, 0, f"{found[1]} is left out here")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    _judged(report := (yield))
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    _judged(report := (yield))
+    return report

@@ -1,0 +1,74 @@
+"""Runs a target's Python on x86-64 Linux: as it is, under Wine, or under QEMU."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import targets
+from targets import ARM, WINDOWS, Target
+
+
+@dataclass
+class Interpreter:
+    command: list[object]
+    site_packages: Path
+    variables: dict[str, str] = field(default_factory=dict)
+    on_start: str = ""  # a line for a .pth file
+
+    def call(self, *arguments: object, cwd: Path, **variables: str) -> int:
+        command = [str(word) for word in (*self.command, *arguments)]
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+        environment = inherited | self.variables | variables
+        return subprocess.call(command, cwd=cwd, env=environment, stdin=subprocess.DEVNULL)
+
+
+def _need(program: str, *packages: str) -> None:
+    if not shutil.which(program):
+        apt = [*(["sudo"] if os.geteuid() else []), "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+        targets.run(*apt, "update")
+        targets.run(*apt, "install", "--no-install-recommends", *packages, stdout=subprocess.DEVNULL)
+
+
+def _under_wine(python: Path) -> Interpreter:
+    _need("wine", "wine", "wine64")
+    variables = {
+        "WINEPREFIX": str(targets.WORK / "wine"),
+        "WINEDEBUG": "-all",
+        # Without .NET and a browser, Wine downloads nothing. Without a debugger, a crash ends the process.
+        # The C and C++ libraries are Microsoft's, which come with this Python.
+        "WINEDLLOVERRIDES": "mscoree,mshtml=;winedbg.exe=d;"
+        "ucrtbase,msvcp140,msvcp140_1,msvcp140_atomic_wait,vcruntime140,vcruntime140_1=n,b",
+        "KMP_AFFINITY": "disabled",  # PyTorch's OpenMP calls a function that Wine 8 lacks
+        "LC_ALL": "C.UTF-8",  # for file names; Windows's code page is still 1252
+    }
+
+    def make(prefix: Path) -> None:
+        targets.run("wine", "winecfg", "-v", "win10", env=os.environ | variables)
+
+    targets.made("wine", variables, make)
+    no_wmi = "import sys; sys.modules['_wmi'] = None"  # Wine 8 lacks what Python's `platform` asks of it
+    return Interpreter(["wine", python / "python.exe"], python / "Lib/site-packages", variables, no_wmi)
+
+
+def _under_qemu(python: Path, site_packages: Path) -> Interpreter:
+    _need("qemu-aarch64", "qemu-user")
+    system = targets.gcc(ARM) / ARM.triple / "sysroot"
+    # Python takes this script for sys.executable, so the processes that it starts are emulated too.
+    script = python / "bin/emulated"
+    qemu = shlex.join(["qemu-aarch64", "-cpu", "neoverse-n1", "-L", str(system), "-0", str(script)])
+    script.write_text(f'#!/bin/sh\nexec {qemu} {shlex.quote(str(python / "bin/python"))} "$@"\n')
+    script.chmod(0o755)
+    return Interpreter([script], site_packages)
+
+
+def interpreter(target: Target) -> Interpreter:
+    python = targets.python(target)
+    site_packages = python / f"lib/python{target.python}/site-packages"
+    if target.platform is WINDOWS:
+        return _under_wine(python)
+    if target.platform is ARM:
+        return _under_qemu(python, site_packages)
+    return Interpreter([python / "bin/python"], site_packages)
