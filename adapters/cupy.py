@@ -8,20 +8,25 @@ from typing import Any
 import cupy
 from cupy.cuda import MemoryPointer, UnownedMemory
 
-from tensorway.core import _native
-from tensorway.core._native import Importer, Trait, View
-from tensorway.core.backends.base import BaseBackend
-from tensorway.core.devices import streams
-from tensorway.core.devices.drivers import LEGACY, PER_THREAD, Stream
-from tensorway.core.errors import OutOfMemoryError, UnsupportedError, gist
-from tensorway.core.types import device, dtypes
-from tensorway.core.types.device import Device
-from tensorway.core.types.dtypes import DType
-from tensorway.core.types.shapes import Shape
+import tensorway as tw
+from tensorway import (
+    Device,
+    DType,
+    OutOfMemoryError,
+    Storage,
+    Tensor,
+    UnsupportedError,
+    plugins,
+)
+from tensorway.plugins import (
+    BackendDefinition,
+    Importer,
+    Stream,
+    gist,
+)
 
-_CUDA, _ = device.to_dlpack(Device("cuda"))
-_DTYPES = dtypes.NUMPY_OWN | ({dtypes.bfloat16} if int(cupy.__version__.partition(".")[0]) >= 14 else set())
-_BY_NUMPY = {each.numpy: each for each in dtypes.ALL if each.bits >= 8}
+_DTYPES = plugins.NUMPY_DTYPES | ({tw.bfloat16} if int(cupy.__version__.partition(".")[0]) >= 14 else set())
+_BY_NUMPY = {each.numpy: each for each in plugins.DTYPES if each.bits >= 8}
 
 
 @cache
@@ -32,20 +37,19 @@ def _devices() -> tuple[Device, ...]:
     return ()
 
 
-class CupyBackend(BaseBackend[Any]):
+class CupyDefinition(BackendDefinition):
     name = "cupy"
     dtypes = _DTYPES
     # CuPy has no read-only arrays, and its kernels fault on a misaligned element.
-    refuses = Trait.ENCODINGS | Trait.FRACTIONAL_STRIDE | Trait.UNALIGNED | Trait.READ_ONLY
-    holds_host = False
+    refuses = ("fractional_stride", "unaligned", "read_only")
 
     def owns(self, value: object) -> bool:
         return isinstance(value, cupy.ndarray) and not cupy.cuda.runtime.is_hip
 
     def importer(self, kind: type) -> Importer:
-        return Importer((self.borrow,), self, plain=kind is cupy.ndarray)
+        return Importer((self.to_tensor,), plain=kind is cupy.ndarray)
 
-    def borrow(self, value: Any) -> View:
+    def to_tensor(self, value: Any) -> Tensor:
         """From the attributes. CuPy 14.2's capsules round strides down, and cost calls into CUDA."""
         if (dtype := _BY_NUMPY.get(value.dtype)) is None:
             raise UnsupportedError(
@@ -53,19 +57,19 @@ class CupyBackend(BaseBackend[Any]):
             )
         data = value.data
         owner = data.mem
-        if type(owner) is UnownedMemory and type(owner._owner) is _native.Storage:  # it came from us
+        if type(owner) is UnownedMemory and type(owner._owner) is Storage:  # it came from us
             owner = owner._owner
-        view = _native.wrap(owner, data.ptr, value.shape, dtype, value.strides, 0, (_CUDA, data.device_id))
-        stream = self._current(view.device)
+        tensor = plugins.borrow(owner, data.ptr, value.shape, dtype, value.strides, f"cuda:{data.device_id}")
+        stream = self._current(tensor.device)
         # CuPy reuses memory on the stream that allocated it, and 14.2 does not tell which that was.
         # We trust the default stream to be that one, as holding its memory would slow every plain program.
-        return streams.track(view, stream, reused_there=stream.handle in (LEGACY, PER_THREAD))
+        return plugins.track(tensor, stream, reused_there=stream.is_default)
 
-    def adopt(self, view: View) -> Any:
-        low, high = _native.span(view)
-        memory = UnownedMemory(low, high - low, view.buffer, view.device.index)
+    def from_tensor(self, tensor: Tensor) -> Any:
+        low, high = plugins.span(tensor)
+        memory = UnownedMemory(low, high - low, tensor.buffer, tensor.device.index)
         return cupy.ndarray(
-            view.shape, view.dtype.numpy, MemoryPointer(memory, view.address - low), view.stride
+            tensor.shape, tensor.dtype.numpy, MemoryPointer(memory, tensor.address - low), tensor.stride
         )
 
     def devices(self) -> Sequence[Device]:
@@ -79,11 +83,9 @@ class CupyBackend(BaseBackend[Any]):
 
     def _current(self, where: Device) -> Stream:
         stream = cupy.cuda.get_current_stream(where.index)
-        return Stream(
-            where, stream.ptr or LEGACY, None if isinstance(stream, cupy.cuda.ExternalStream) else stream
-        )
+        return Stream(where, stream.ptr, None if isinstance(stream, cupy.cuda.ExternalStream) else stream)
 
-    def allocate(self, shape: Shape, dtype: DType, device: Device) -> Any:
+    def allocate(self, shape: tuple[int, ...], dtype: DType, device: Device) -> Any:
         try:
             with cupy.cuda.Device(device.index):
                 return cupy.empty(shape, dtype.numpy)
@@ -93,4 +95,4 @@ class CupyBackend(BaseBackend[Any]):
             ) from error
 
 
-BACKEND = CupyBackend()
+BACKEND = plugins.make_backend(CupyDefinition())

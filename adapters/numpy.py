@@ -1,40 +1,39 @@
 """NumPy, with ml_dtypes for the dtypes that it lacks."""
 
+import sys
 from typing import Any, NoReturn
 
 import numpy as np
 
-from tensorway.core._native import Exporter, Importer, Trait
-from tensorway.core.backends.base import BaseBackend
-from tensorway.core.errors import UnsupportedError
-from tensorway.core.exchange.array_protocols import MASK_WOULD_BE_LOST, is_masked
-from tensorway.core.types import dtypes
+from tensorway import UnsupportedError, plugins
+from tensorway.plugins import BackendDefinition, Exporter, Importer
 
-Array = np.ndarray[Any, Any]
-
-_SCALARS: tuple[type, ...] = (np.longlong, np.ulonglong, *(each.numpy.type for each in dtypes.ALL))
+_SCALARS: tuple[type, ...] = (np.longlong, np.ulonglong, *(each.numpy.type for each in plugins.DTYPES))
 
 
-class NumpyBackend(BaseBackend[Array]):
+class NumpyDefinition(BackendDefinition):
     name = "numpy"
-    dtypes = frozenset(dtypes.ALL)
-    # ml_dtypes holds sub-byte elements one in each byte. NumPy takes any byte but 0 for True.
-    refuses = Trait.ENCODINGS & ~(Trait.UNPACKED | Trait.LOOSE_BOOLS) | Trait.BIT_PACKED
+    dtypes = plugins.DTYPES
+    refuses = ("packed",)  # ml_dtypes holds sub-byte elements one in each byte
+    takes_any_bool_byte = True
     exporter = Exporter(np.ndarray, dtypes)
 
     def owns(self, value: object) -> bool:
         return isinstance(value, (np.ndarray, *_SCALARS))
 
     def importer(self, kind: type) -> Importer:
-        if is_masked(kind):
-            return Importer((_refuse_masked,), self)
+        # numpy.ma loads on first use, and a fork during another thread's import would deadlock the child.
+        if issubclass(kind, getattr(sys.modules.get("numpy.ma.core"), "MaskedArray", ())):
+            return Importer((_refuse_masked,))
         return Importer(
-            np.ndarray if issubclass(kind, np.ndarray) else (np.asarray,), self, plain=kind is np.ndarray
+            np.ndarray if issubclass(kind, np.ndarray) else (np.asarray,), plain=kind is np.ndarray
         )
 
 
-def _refuse_masked(value: Array) -> NoReturn:
-    raise UnsupportedError(MASK_WOULD_BE_LOST)
+def _refuse_masked(value: Any) -> NoReturn:
+    raise UnsupportedError(
+        "a masked array's mask would be lost. Pass x.filled(value), or x.data to drop the mask."
+    )
 
 
-BACKEND = NumpyBackend()
+BACKEND = plugins.make_backend(NumpyDefinition())

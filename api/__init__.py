@@ -170,11 +170,12 @@ __all__ = [
 _stored_names.keep({name: globals()[name] for name in __all__})
 
 if _typing.TYPE_CHECKING:
+    from tensorway import plugins as plugins
     from tensorway import serving as serving
     from tensorway import testing as testing
 else:
 
     def __getattr__(name):
-        if name in ("serving", "testing"):  # loaded on first use: most programs never need them
+        if name in ("plugins", "serving", "testing"):  # loaded on first use: most programs never need them
             return _importlib.import_module(f"tensorway.{name}")
         raise AttributeError(f"module 'tensorway' has no attribute {name!r}")

@@ -1,7 +1,6 @@
 """The native module: views and their ownership, the planner, and the copy kernel."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextvars import ContextVar
 from enum import Enum
 from types import ModuleType
@@ -134,6 +133,16 @@ def wrap(
 ) -> View:
     """A view of memory that `owner` and `also` keep alive. The address is trusted."""
 
+def borrow(
+    owner: object,
+    address: int,
+    shape: ShapeLike,
+    dtype: DTypeLike,
+    stride: ShapeLike | None = None,
+    device: DeviceLike = None,
+    readonly: bool = False,
+    also: object = None,
+) -> Tensor: ...
 def as_strided(
     base: View,
     shape: ShapeLike,
@@ -147,8 +156,8 @@ def as_strided(
 def as_cpu(view: View, /) -> View:
     """The view, with pinned memory labelled as the CPU's."""
 
-def with_owner(view: View, owner: object, sealed: bool = False) -> View:
-    """The view on a new Storage of the same span, or an empty one if sealed. `owner` holds the old one."""
+def with_owner(view: View, owner: object, size: int | None = None) -> View:
+    """On a new Storage: of the same span, or `size` bytes from its address. `owner` holds the old."""
 
 def owner(view: View, /) -> Any:
     """What keeps the memory alive, under any number of Storages."""
@@ -195,64 +204,16 @@ targets: dict[str, Target]
 importers: dict[type, Importer]
 
 class Importer:
-    """How to read the values of one type. For `route`, see Route in exchange/target.h.
+    """core/backends/definition.py describes the fields, but for two.
 
-    Steps end in a View, an array, a DLPack capsule or a Copied.
-
-    plain: the value can be the result of a hand-off to its own framework.
     builds: the one step makes an array of Python numbers, as `python_values.to_array` does.
     tabular: the one step also takes the wanted dtype. In a container, a value that it refuses is left alone.
-    dlpack: the steps tell no stream, so `track` is asked about a value on a device.
-    is_tracked: whether autograd follows the value, so that even its own framework gets an alias.
-    is_negated, is_conjugated: whether the value has that lazy bit.
-    byte_dtypes: by the value's own dtype, what it holds when DLPack says int8 or uint8.
-    backing: the attribute that may name the NumPy array whose memory the value borrows.
-    owner: gives the object that owns the value's memory, if that is not the value.
-    bounds: give that owner's size and its address, to check the view against.
-    freeze: tells whether the owner's memory may move. Then two functions of the value that forbid it: a
-        quick one for untracked values of NumPy's own dtypes, and one for any.
-    alias: the framework's own ways to detach the value, and to view it in another shape.
-    tracers: a function that raises if the value is being traced, and quick tests for when to call it.
-    guard: makes the context manager in which all of these are called.
     """
 
-    def __init__(
-        self,
-        route: object,
-        backend: DeviceBackend | None = None,
-        plain: bool = True,
-        builds: bool = False,
-        tabular: bool = False,
-        dlpack: bool = False,
-        is_tracked: Callable[[Any], bool] | None = None,
-        is_negated: Callable[[Any], bool] | None = None,
-        is_conjugated: Callable[[Any], bool] | None = None,
-        byte_dtypes: Mapping[Any, DType] | None = None,
-        backing: str | None = None,
-        owner: Callable[[Any], object] | None = None,
-        bounds: tuple[Callable[[Any], int], Callable[[Any], int]] | None = None,
-        freeze: tuple[Callable[[Any], bool], Callable[[Any], object], Callable[[Any], object]] | None = None,
-        alias: tuple[Callable[[Any], object], Callable[[Any, Shape], object]] | None = None,
-        guard: Callable[[], AbstractContextManager[Any]] | None = None,
-        tracers: tuple[Callable[[Any], None], *tuple[Callable[[], object], ...]] | None = None,
-    ) -> None: ...
+    def __init__(self, route: object, backend: DeviceBackend | None = None, **fields: object) -> None: ...
 
 class Exporter:
-    """A built-in way to make a framework's values of those dtypes. Steps start from a DLPack capsule.
-
-    owner: as in Importer. That object gets the MARK.
-    wrapper: a class and its instances' attributes. An instance is made without running __init__: the first
-        attribute holds what the route gave, and the others None.
-    """
-
-    def __init__(
-        self,
-        route: object,
-        dtypes: Iterable[DType],
-        owner: Callable[[Any], object] | None = None,
-        wrapper: tuple[type, *tuple[str, ...]] | None = None,
-    ) -> None: ...
-    def __call__(self, view: View, /) -> Any: ...
+    def __init__(self, route: object, **fields: object) -> None: ...
 
 class Target:
     """See exchange/target.h."""
@@ -390,10 +351,13 @@ def explain(
 def to_consumer(tensor: View, device: DeviceLike, copy: bool | None, /) -> View:
     """A view that any DLPack consumer can take."""
 
-def describe(value: object, /) -> tuple[View, Reason | None]:
-    """The value's memory. If a Reason comes with it, that is a copy's, and may hold nothing yet."""
+def describe(value: object, keeps: bool = False) -> tuple[View, Reason | None]:
+    """The value's memory. If a Reason comes with it, that is a copy's, and may hold nothing yet.
 
-def read(value: object, wanted: DType | None = None) -> View:
+    keeps: a Tensor will be made of it, so its framework must not move it, and is told of writes.
+    """
+
+def read(value: object, wanted: DType | None = None, keeps: bool = False) -> View:
     """The value's elements. Python numbers are kept exactly enough to check them against `wanted`."""
 
 def dense_copy(view: View, /) -> View: ...

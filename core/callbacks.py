@@ -13,7 +13,7 @@ from tensorway.core.exchange.containers import children_of, has_children, is_for
 from tensorway.core.exchange.dlpack import lend_to_consumer
 from tensorway.core.exchange.foreign import on_producers_stream, on_stream, why_no_tensor
 from tensorway.core.exchange.python_values import fits
-from tensorway.core.exchange.tables import with_nulls_filled
+from tensorway.core.exchange.tables import filler, is_column, with_nulls_filled
 from tensorway.core.tensors.memory import new_storage
 from tensorway.core.types.device import from_dlpack as device_from_dlpack
 from tensorway.core.types.device import to_dlpack as device_to_dlpack

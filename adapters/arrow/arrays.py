@@ -8,26 +8,32 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tensorway.core import _native
-from tensorway.core._native import View
-from tensorway.core.copy.reasons import Reason
-from tensorway.core.errors import DeviceError, ExchangeError, UnsupportedError, gist
-from tensorway.core.exchange.copied import Copied, gathered
-from tensorway.core.exchange.marks import Marks, mark
-from tensorway.core.exchange.tables import Column, Piece
-from tensorway.core.types import dtypes
-from tensorway.core.types.dtypes import DType
-from tensorway.core.types.shapes import Shape
+import tensorway as tw
+from tensorway import (
+    DeviceError,
+    DType,
+    ExchangeError,
+    Reason,
+    Tensor,
+    UnsupportedError,
+    plugins,
+)
+from tensorway.plugins import (
+    Copied,
+    Marks,
+    gathered,
+    gist,
+)
 
-TO_ARROW = {each: pa.from_numpy_dtype(each.numpy) for each in dtypes.NUMPY_OWN - dtypes.COMPLEX}
+TO_ARROW = {each: pa.from_numpy_dtype(each.numpy) for each in plugins.NUMPY_DTYPES if each.numpy.kind != "c"}
 FROM_ARROW: dict[int, DType] = {native.id: ours for ours, native in TO_ARROW.items()}
-NUMBER_ARRAYS = {type(pa.nulls(0, kind)) for each, kind in TO_ARROW.items() if each is not dtypes.bool}
+NUMBER_ARRAYS = {type(pa.nulls(0, kind)) for each, kind in TO_ARROW.items() if each is not tw.bool}
 
 BITS = Reason("Arrow holds bool as one bit for each element", "bit_packed")
 
 # The first that applies says what to do with a type that is not a tensor's.
 _ADVICE = (
-    ("dictionary", "Call .dictionary_decode(), or take its .indices."),
+    ("dictionary", "Pass the categories' values or their codes: in Arrow, .dictionary_decode() or .indices."),
     ("run_end_encoded", "Call pyarrow.compute.run_end_decode on it."),
     ("decimal", "Cast it to pyarrow.float64(), which may round."),
     ("interval", "Extract the numbers that you need."),
@@ -45,8 +51,8 @@ class _Row(NamedTuple):
     """One item of an array, as a tensor. Strides count elements."""
 
     dtype: DType
-    shape: Shape = ()
-    stride: Shape = ()
+    shape: tuple[int, ...] = ()
+    stride: tuple[int, ...] = ()
 
 
 def row_of(kind: Any) -> _Row:
@@ -163,10 +169,10 @@ def _elements(chunks: list[Any]) -> list[Any]:
     return list(levels[-1])
 
 
-def _view(elements: Any, length: int, row: _Row, owner: object = None) -> View:
+def _view(elements: Any, length: int, row: _Row, owner: object = None) -> Tensor:
     """The flat elements as `length` rows. Those of bool are unpacked into new memory."""
     data, start, count = elements.buffers()[1], elements.offset, len(elements)
-    size, packed = row.dtype.numpy.itemsize, row.dtype is dtypes.bool
+    size, packed = row.dtype.numpy.itemsize, row.dtype is tw.bool
     # pyarrow 18 lets a negative offset pass validation.
     if not 0 <= start <= (data.size * 8 if packed else data.size // size) - count:
         raise ExchangeError(f"the Arrow array is malformed: it reaches past its buffer of {data.size} bytes")
@@ -175,34 +181,34 @@ def _view(elements: Any, length: int, row: _Row, owner: object = None) -> View:
         data, start = pa.py_buffer(np.unpackbits(bits, count=start % 8 + count, bitorder="little")), start % 8
     stride = [step * size for step in (prod(row.shape), *row.stride)] if row.shape else None
     address, shape = data.address + start * size, (length, *row.shape)
-    return _native.wrap(owner or data, address, shape, row.dtype, stride, 0, (1, 0), True, data)
+    return plugins.borrow(owner or data, address, shape, row.dtype, stride, None, True, data)
 
 
 def _gather(chunks: list[Any], row: _Row, out: np.ndarray[Any, Any]) -> None:
     start = 0
     for elements in chunks:
         length = len(elements) // prod(row.shape)
-        out[start : start + length] = _native.to_ndarray(_view(elements, length, row))
+        out[start : start + length] = _view(elements, length, row).numpy()
         start += length
 
 
-def borrow(value: Any) -> View | Copied:
+def borrow(value: Any) -> Tensor | Copied:
     """An Array or a ChunkedArray."""
     (row, chunks), length = _checked_chunks(value), len(value)
     chunks = _elements(chunks) if length else []
     if not length or 0 in row.shape:
-        return _native.wrap(value, 0, (length, *row.shape), row.dtype, readonly=True)
-    if len(chunks) == 1 and row.dtype is not dtypes.bool:
+        return plugins.borrow(value, 0, (length, *row.shape), row.dtype, readonly=True)
+    if len(chunks) == 1 and row.dtype is not tw.bool:
         adopted = _ADOPTED.get(id(value))
         return _view(chunks[0], length, row, adopted and adopted[0])
     reason = Reason(f"it lies in {len(chunks)} chunks", "chunked") if len(chunks) > 1 else BITS
     return gathered(reason, (length, *row.shape), row.dtype, partial(_gather, chunks, row))
 
 
-def _pieces(chunks: list[Any], row: _Row) -> Iterator[Piece]:
+def _pieces(chunks: list[Any], row: _Row) -> Iterator[tuple[Any, Any]]:
     for chunk in chunks if all(row.shape) else ():
         levels, nulls = _levels(chunk), None
-        values = _native.to_ndarray(_view(levels[-1], len(chunk), row))
+        values = _view(levels[-1], len(chunk), row).numpy()
         for level in levels:
             if level.null_count:
                 here = level.is_null().to_numpy(zero_copy_only=False).repeat(values.size // len(level))
@@ -212,13 +218,11 @@ def _pieces(chunks: list[Any], row: _Row) -> Iterator[Piece]:
         yield values, nulls
 
 
-def as_column(value: Any) -> Column:
-    """An Array or a ChunkedArray, which may have nulls."""
+def as_column(value: Any) -> tuple[Any, ...]:
+    """An Array or a ChunkedArray, which may have nulls, as the fields of a Column in core/exchange/."""
     row, chunks = _checked_chunks(value)
     count = sum(level.null_count for each in chunks for level in _levels(each))
-    return Column(
-        row.dtype, (len(value), *row.shape), count, partial(_pieces, chunks, row), partial(borrow, value)
-    )
+    return (row.dtype, (len(value), *row.shape), count, partial(_pieces, chunks, row), partial(borrow, value))
 
 
 def export_numbers(array: Any) -> object:
@@ -232,12 +236,12 @@ def export_numbers(array: Any) -> object:
 def exports_read_only() -> bool:
     """pyarrow 18 has only legacy capsules, which cannot say that Arrow's memory is read-only."""
     try:
-        return _native.from_capsule(export_numbers(pa.nulls(0, pa.int8()))).readonly
+        return tw.from_dlpack(export_numbers(pa.nulls(0, pa.int8()))).readonly
     except TypeError:
         return False
 
 
-def borrow_one(scalar: Any) -> View | Copied:
+def borrow_one(scalar: Any) -> Tensor | Copied:
     """One tensor of an array of them, as `array[i]` gives."""
     if not scalar.is_valid:
         raise UnsupportedError("the Arrow tensor is null. Check .is_valid first.")
@@ -245,23 +249,24 @@ def borrow_one(scalar: Any) -> View | Copied:
     found = borrow(
         kind.wrap_array(pa.Array.from_buffers(kind.storage_type, 1, [None], 0, 0, [scalar.value.values]))
     )
+    row = row_of(kind)
     if isinstance(found, Copied):
-        whole, fill = found.view, found.fill
+        fill = found.fill
         assert fill is not None
-        return gathered(found.reason, whole.shape[1:], whole.dtype, lambda out: fill(out[None]))
-    return _native.as_strided(found, found.shape[1:], found.dtype, (found.stride or ())[1:])
+        return gathered(found.reason, row.shape, row.dtype, lambda out: fill(out[None]))
+    return plugins.as_strided(found, row.shape, row.dtype, (found.stride or ())[1:])
 
 
-def adopt(view: View) -> Any:
-    kind, (length, *shape) = TO_ARROW[view.dtype], view.shape
-    if view.dtype is dtypes.bool:
-        data = pa.py_buffer(np.packbits(_native.to_ndarray(view), axis=None, bitorder="little"))
+def adopt(tensor: Tensor) -> Any:
+    kind, (length, *shape) = TO_ARROW[tensor.dtype], tensor.shape
+    if tensor.dtype is tw.bool:
+        data = pa.py_buffer(np.packbits(tensor.numpy(), axis=None, bitorder="little"))
     else:
-        data = pa.foreign_buffer(view.address, view.nbytes, view.buffer)
-    array = pa.Array.from_buffers(kind, view.size, [None, data], 0)
+        data = pa.foreign_buffer(tensor.address, tensor.nbytes, tensor.buffer)
+    array = pa.Array.from_buffers(kind, tensor.size, [None, data], 0)
     if shape:
         kind = pa.fixed_shape_tensor(kind, shape)
         array = kind.wrap_array(pa.Array.from_buffers(kind.storage_type, length, [None], 0, 0, [array]))
-    if view.dtype is not dtypes.bool:
-        mark(_ADOPTED, array, view.buffer)
+    if tensor.dtype is not tw.bool:
+        plugins.mark(array, tensor.buffer, _ADOPTED)
     return array

@@ -5,47 +5,38 @@ from typing import Any
 
 import pyarrow as pa
 
+import tensorway as tw
+from tensorway import Device, DType, Tensor, UnsupportedError, plugins
 from tensorway.adapters.arrow import arrays
-from tensorway.core import _native
-from tensorway.core._native import Importer, Trait, View
-from tensorway.core.backends.base import BaseBackend
-from tensorway.core.errors import UnsupportedError
-from tensorway.core.exchange.copied import Copied
-from tensorway.core.types import dtypes
-from tensorway.core.types.dtypes import DType
-from tensorway.core.types.shapes import Shape
+from tensorway.plugins import BackendDefinition, Copied, Importer
 
 _MAX_LIST_SIZE = 2**31 - 1
-_BOOL = dtypes.bool
 
 
-class ArrowBackend(BaseBackend[Any]):
+def _require_rows(dtype: DType, shape: tuple[int, ...], device: Device) -> None:
+    if not shape:
+        raise UnsupportedError(
+            "an Arrow array has a length, and a tensor of rank 0 has none. Reshape it to (1,)."
+        )
+    if prod(shape[1:]) > _MAX_LIST_SIZE:
+        raise UnsupportedError(
+            f"an Arrow tensor has at most {_MAX_LIST_SIZE} elements, and each row of the shape {shape} "
+            "has more. Reshape it so that its first axis is longer."
+        )
+
+
+class ArrowDefinition(BackendDefinition):
     name = "arrow"
-    dtypes = frozenset(arrays.TO_ARROW)
+    dtypes = arrays.TO_ARROW
+    limits = dict.fromkeys(dtypes, _require_rows)
     # A permutation could describe some strided memory, but pyarrow 27 would misread it.
-    refuses = Trait.ENCODINGS & ~Trait.LOOSE_BOOLS | Trait.NOT_DENSE | Trait.UNALIGNED
-    immutable = falls_back = True
-    doubtful = dtypes
-    rebuilt = dict.fromkeys([_BOOL], arrays.BITS)
+    refuses = ("not_dense", "unaligned")
+    immutable = takes_any_bool_byte = True
+    rebuilt = dict.fromkeys([tw.bool], arrays.BITS)
 
     def owns(self, value: object) -> bool:
         # Not a Buffer, which is a plain buffer, nor a Table or another scalar, which a container may hold.
         return isinstance(value, pa.Array | pa.ChunkedArray | pa.Tensor | pa.FixedShapeTensorScalar)
-
-    def dtype_of(self, dtype: object) -> DType | None:
-        return arrays.FROM_ARROW.get(dtype.id) if isinstance(dtype, pa.DataType) else None
-
-    def require(self, dtype: DType, shape: Shape) -> None:
-        super().require(dtype, shape)
-        if not shape:
-            raise UnsupportedError(
-                "an Arrow array has a length, and a tensor of rank 0 has none. Reshape it to (1,)."
-            )
-        if prod(shape[1:]) > _MAX_LIST_SIZE:
-            raise UnsupportedError(
-                f"an Arrow tensor has at most {_MAX_LIST_SIZE} elements, and each row of the shape {shape} "
-                "has more. Reshape it so that its first axis is longer."
-            )
 
     def is_tensor(self, value: Any) -> bool:
         try:
@@ -55,34 +46,24 @@ class ArrowBackend(BaseBackend[Any]):
             return False
         return True
 
-    def advice(self, value: object) -> str | None:
-        return "Call .as_py() on it." if isinstance(value, pa.Scalar) else None
-
     def importer(self, kind: type) -> Importer:
-        return Importer(
-            (
-                arrays.export_numbers
-                if kind in arrays.NUMBER_ARRAYS and arrays.exports_read_only()
-                else self.borrow,
-            ),
-            self,
-        )
+        is_flat = kind in arrays.NUMBER_ARRAYS and arrays.exports_read_only()
+        return Importer((arrays.export_numbers if is_flat else self.to_tensor,))
 
     def refuse(self, value: Any) -> None:
         if type(value) in arrays.NUMBER_ARRAYS:
             arrays.borrow(value)  # which names the cause
 
-    def borrow(self, value: Any) -> View | Copied:
+    def to_tensor(self, value: Any) -> Tensor | Copied:
         if isinstance(value, pa.Tensor):
             array = value.to_numpy()
             array.flags.writeable = False
-            return _native.from_ndarray(array)
-        return (
-            arrays.borrow_one(value) if isinstance(value, pa.FixedShapeTensorScalar) else arrays.borrow(value)
-        )
+            return tw.as_tensor(array)
+        is_one = isinstance(value, pa.FixedShapeTensorScalar)
+        return arrays.borrow_one(value) if is_one else arrays.borrow(value)
 
-    def adopt(self, view: View) -> Any:
-        return arrays.adopt(view)
+    def from_tensor(self, tensor: Tensor) -> Any:
+        return arrays.adopt(tensor)
 
 
-BACKEND = ArrowBackend()
+BACKEND = plugins.make_backend(ArrowDefinition())

@@ -7,11 +7,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tensorway import (
+    Reason,
+    UnsupportedError,
+)
 from tensorway.adapters.arrow import arrays
-from tensorway.core.copy.reasons import Reason
-from tensorway.core.errors import UnsupportedError, gist
-from tensorway.core.exchange.copied import Copied
-from tensorway.core.exchange.tables import Column
+from tensorway.plugins import (
+    Copied,
+    gist,
+)
 
 _OBJECTS = Reason("it holds Python objects", "python_values")
 
@@ -29,7 +33,8 @@ def _reading(value: object) -> Iterator[None]:
 def columns_of(table: Any) -> list[tuple[str, Any]]:
     with _reading(table):
         table = table if isinstance(table, pa.Table | pa.RecordBatch) else pa.table(table)
-    return list(zip(table.column_names, table.columns, strict=True))
+        index = (table.schema.pandas_metadata or {}).get("index_columns", ())
+    return [each for each in zip(table.column_names, table.columns, strict=True) if each[0] not in index]
 
 
 def _holds_objects(value: Any) -> bool:
@@ -41,23 +46,28 @@ def _in_arrow(value: Any) -> Any:
         return value
     with _reading(value):
         # A pandas Series has no stream before pandas 3.
-        is_stream = hasattr(value, "__arrow_c_stream__") and not hasattr(value, "iloc")
-        return pa.chunked_array(value) if is_stream else pa.array(value)
+        is_stream = hasattr(value, "__arrow_c_stream__") and not hasattr(value, "isna")
+        if is_stream:
+            return pa.chunked_array(value)
+        if _holds_objects(value):  # a NaN inside a row is a value
+            return pa.array(np.asarray(value), mask=np.asarray(value.isna()), from_pandas=False)
+        return pa.array(value)
 
 
-def column(value: Any) -> Column:
-    if not _holds_objects(value):
-        return arrays.as_column(_in_arrow(value))
-    objects = np.asarray(value)
-    if isinstance(next(iter(objects), None), str):  # reading them all only to refuse them would be slow
+def column(value: Any) -> tuple[Any, ...]:
+    """See `arrays.as_column`."""
+    if _holds_objects(value) and isinstance(
+        next(iter(np.asarray(value)), None), str
+    ):  # reading them all to refuse them would be slow
         raise UnsupportedError("a column of text is not a tensor. Encode or parse the text as numbers first.")
-    found = arrays.as_column(_in_arrow(value))
+    items = _in_arrow(value)
+    *fields, borrow = arrays.as_column(items.cast(pa.float64()) if pa.types.is_null(items.type) else items)
 
     def whole() -> Copied:
-        built = found.whole()
-        return built if isinstance(built, Copied) else Copied(_OBJECTS, built)
+        built = borrow()
+        return built if isinstance(built, Copied) or not _holds_objects(value) else Copied(_OBJECTS, built)
 
-    return found._replace(whole=whole)
+    return (*fields, whole)
 
 
 def texts(value: Any) -> np.ndarray[Any, Any]:

@@ -10,36 +10,56 @@ import jax
 import jaxlib
 import numpy as np
 
-from tensorway.core import _native
-from tensorway.core._native import StridedShape, Trait, View
-from tensorway.core.backends.base import BaseBackend
-from tensorway.core.copy.reasons import Reason, reasons_for
-from tensorway.core.devices import streams
-from tensorway.core.devices.drivers import LEGACY, Stream
-from tensorway.core.errors import DeviceError, ExchangeError, UnsupportedError, gist, type_name
-from tensorway.core.exchange import foreign
-from tensorway.core.exchange.copied import Copied, gathered
-from tensorway.core.types import device, dtypes
-from tensorway.core.types.device import CPU, Device
-from tensorway.core.types.dtypes import DType
-from tensorway.core.types.shapes import Shape
+import tensorway as tw
+from tensorway import (
+    Device,
+    DeviceError,
+    DType,
+    ExchangeError,
+    Reason,
+    Tensor,
+    UnsupportedError,
+    plugins,
+)
+from tensorway.plugins import (
+    BackendDefinition,
+    Copied,
+    Importer,
+    Stream,
+    gathered,
+    gist,
+    type_name,
+)
 
 _ALIGNMENT = 64
 _UNALIGNED = Reason(f"its address is not aligned to {_ALIGNMENT} bytes, which JAX needs", "unaligned")
 
-_FROM_JAX = {each.numpy: each for each in dtypes.ALL if hasattr(jax.numpy, each.name)}
+_READ_ONLY = Reason("it is read-only, and the target would allow writes", "read_only")
+_DLPACK_CUDA, _LEGACY_STREAM = 2, 1
+
+_FROM_JAX = {each.numpy: each for each in plugins.DTYPES if hasattr(jax.numpy, each.name)}
 _NARROWER = {
-    dtypes.int64: dtypes.int32,
-    dtypes.uint64: dtypes.uint32,
-    dtypes.float64: dtypes.float32,
-    dtypes.complex128: dtypes.complex64,
+    tw.int64: tw.int32,
+    tw.uint64: tw.uint32,
+    tw.float64: tw.float32,
+    tw.complex128: tw.complex64,
 }
+_SUB_BYTE = [each for each in _FROM_JAX.values() if each.bits < 8]
 _JAXLIB: Any = getattr(jaxlib, "_jax", None)
 
 
-def _is_narrowed(dtype: DType) -> bool:
+def _require_64_bits(dtype: DType, shape: tuple[int, ...], device: Device) -> None:
     """Asked at each call, as 64-bit mode can be switched at any time and for one thread."""
-    return dtype in _NARROWER and jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy
+    if jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
+        raise UnsupportedError(
+            f"JAX would narrow {dtype} to {_NARROWER[dtype]}, as its 64-bit mode is off. Pass "
+            f"dtype='{_NARROWER[dtype]}', or call jax.config.update('jax_enable_x64', True)."
+        )
+
+
+def _require_host(dtype: DType, shape: tuple[int, ...], device: Device) -> None:
+    if not device.on_host:
+        raise UnsupportedError(f"JAX takes {dtype} from the host only. Pass device='cpu'.")
 
 
 def _cpu() -> Any:
@@ -58,49 +78,47 @@ def _gpus() -> dict[Device, Any]:
         return {}
 
 
-def _capsule(view: View) -> Any:
+def _capsule(tensor: Tensor) -> Any:
     """A legacy capsule, which drops read-only: on the CPU, JAX 0.10 donates only its own memory."""
-    if not view.size:  # JAX 0.7 logs a warning if even no elements are unaligned
-        return _native.to_capsule(_native.allocate(StridedShape(view.shape, view.dtype)))
+    if not tensor.size:  # JAX 0.7 logs a warning if even no elements are unaligned
+        return plugins.to_capsule(tw.empty(tensor.shape, tensor.dtype))
     # JAX 0.10 reads a transposed layout into the stride of an axis of length 1.
-    return _native.to_capsule(_native.as_strided(view, view.shape, view.dtype))
+    return plugins.to_capsule(plugins.as_strided(tensor, tensor.shape, tensor.dtype))
 
 
 class _Producer:
     """jax.dlpack.from_dlpack takes no bare capsule."""
 
-    def __init__(self, view: View) -> None:
-        self.view = view
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
 
     def __dlpack__(self, *, stream: int | None = None, **_: object) -> Any:
-        if not self.view.device.on_host:
-            consumer = None if stream is None else streams.of_consumer(self.view.device, stream)
-            streams.lend(self.view, consumer, writes=False)
-        return _capsule(self.view)
+        if not self.tensor.device.on_host:
+            plugins.lend(self.tensor, stream, writes=False)
+        return _capsule(self.tensor)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return device.to_dlpack(self.view.device)
+        return self.tensor.__dlpack_device__()
 
 
-def _share_host(view: View) -> Any:
+def _share_host(tensor: Tensor) -> Any:
     # jax.dlpack.from_dlpack spends most of its time around this one private call.
     with suppress(AttributeError, TypeError):  # a release that has changed it
-        return _JAXLIB.dlpack_managed_tensor_to_buffer(_capsule(view), _cpu(), None)
-    return jax.dlpack.from_dlpack(_Producer(view))
+        return _JAXLIB.dlpack_managed_tensor_to_buffer(_capsule(tensor), _cpu(), None)
+    return jax.dlpack.from_dlpack(_Producer(tensor))
 
 
-class JaxBackend(BaseBackend[jax.Array]):
+class JaxDefinition(BackendDefinition):
     name = "jax"
     dtypes = frozenset(_FROM_JAX.values())
     # JAX takes transposed memory, but 0.7 misreads it, and 0.10 does so when device_put copies it.
     # Sub-byte elements reach it through NumPy, one in each byte.
-    refuses = Trait.ENCODINGS & ~Trait.UNPACKED | Trait.BIT_PACKED | Trait.NOT_DENSE
-    immutable = falls_back = True
-    doubtful = tuple(_NARROWER)
+    refuses = ("packed", "not_dense")
+    immutable = True
+    limits = dict.fromkeys(_NARROWER, _require_64_bits) | dict.fromkeys(_SUB_BYTE, _require_host)
     rebuilt = {  # noqa: RUF012
         each: Reason(f"JAX takes {each} only by packing it into memory of its own", "unpacked")
-        for each in dtypes
-        if each.bits < 8
+        for each in _SUB_BYTE
     }
 
     def owns(self, value: object) -> bool:
@@ -116,23 +134,18 @@ class JaxBackend(BaseBackend[jax.Array]):
         children, tree = jax.tree_util.tree_flatten(value, is_leaf=lambda each: each is not value)
         return children, partial(jax.tree_util.tree_unflatten, tree)
 
-    def require(self, dtype: DType, shape: Shape) -> None:
-        super().require(dtype, shape)
-        if _is_narrowed(dtype):
-            raise UnsupportedError(
-                f"JAX would narrow {dtype} to {_NARROWER[dtype]}, as its 64-bit mode is off. Pass "
-                f"dtype='{_NARROWER[dtype]}', or call jax.config.update('jax_enable_x64', True)."
-            )
-
-    def more_obstacles(self, view: View) -> Sequence[Reason]:
+    def obstacles(self, tensor: Tensor) -> Sequence[Reason]:
         # On a GPU, XLA does not ask who owns the memory that it is told to donate.
-        found = reasons_for(view, Trait.READ_ONLY) if view.readonly and not view.device.on_host else []
+        found = [_READ_ONLY] if tensor.readonly and not tensor.device.on_host and tensor.size else []
         # JAX 0.10 copies such memory without a word.
-        if view.address % _ALIGNMENT and view.size and view.dtype.bits >= 8:
+        if tensor.address % _ALIGNMENT and tensor.size and tensor.dtype.bits >= 8:
             found.append(_UNALIGNED)
         return found
 
-    def borrow(self, value: Any) -> View | Copied:
+    def importer(self, kind: type) -> Importer:
+        return Importer((self.to_tensor,))
+
+    def to_tensor(self, value: Any) -> Tensor | Copied:
         try:
             # JAX offers a buffer for NumPy's own dtypes in one shard on the CPU. It waits for the data,
             # and holds it as a capsule does.
@@ -140,9 +153,9 @@ class JaxBackend(BaseBackend[jax.Array]):
         except (TypeError, BufferError, ValueError, RuntimeError):
             return self._borrow_without_buffer(value)
         address = value.unsafe_buffer_pointer()
-        return _native.wrap(value, address, value.shape, value.dtype, memory.strides, 0, (1, 0), True, memory)
+        return plugins.borrow(value, address, value.shape, value.dtype, memory.strides, None, True, memory)
 
-    def _borrow_without_buffer(self, value: Any) -> View | Copied:
+    def _borrow_without_buffer(self, value: Any) -> Tensor | Copied:
         dtype = _plain_dtype(value)
         reason = _why_gathered(value, dtype)
         if next(iter(value.devices())).platform != "cpu":
@@ -150,54 +163,49 @@ class JaxBackend(BaseBackend[jax.Array]):
                 raise UnsupportedError(f"cannot share the JAX array: {reason}. Fetch it with jax.device_get.")
             return _borrow_from_device(value, dtype)
         if not value.size:
-            return _native.wrap(value, 0, value.shape, dtype, readonly=True)
+            return plugins.borrow(value, 0, value.shape, dtype, readonly=True)
         if reason:
             return gathered(reason, value.shape, dtype, partial(_gather, value))
-        # The export waits for the data.
-        return _read_only(value, foreign.from_dlpack(value.addressable_data(0)), dtype)
+        return _exported(value, dtype)
 
     def devices(self) -> Sequence[Device]:
-        return (CPU, *_gpus())
-
-    def require_on(self, device: Device, dtype: DType) -> None:
-        if dtype.bits < 8:
-            raise UnsupportedError(f"JAX takes {dtype} from the host only. Pass device='cpu'.")
+        return (Device("cpu"), *_gpus())
 
     def lacks(self, device: Device) -> str | None:
         return "JAX has found no CUDA plugin or no GPU" if device.kind == "cuda" and not _gpus() else None
 
-    def admit(self, view: View, writes: bool) -> None:
-        """JAX names its stream only to `__dlpack__`."""
-
-    def adopt(self, view: View) -> jax.Array:
-        if view.dtype.bits < 8 or not (view.size or view.device.on_host):
-            place = _cpu() if view.device.on_host else _gpus()[view.device]
-            values = _native.to_ndarray(view) if view.size else np.empty(view.shape, view.dtype.numpy)
+    def from_tensor(self, tensor: Tensor) -> jax.Array:
+        if tensor.dtype.bits < 8 or not (tensor.size or tensor.device.on_host):
+            place = _cpu() if tensor.device.on_host else _gpus()[tensor.device]
+            values = tensor.numpy() if tensor.size else np.empty(tensor.shape, tensor.dtype.numpy)
             # Under jit, device_put would give a tracer. It may still be reading when it returns.
             with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
                 array: jax.Array = jax.device_put(values, place)
             return array.block_until_ready()
         shared: jax.Array = (
-            _share_host(view) if view.device.on_host else jax.dlpack.from_dlpack(_Producer(view))
+            _share_host(tensor) if tensor.device.on_host else jax.dlpack.from_dlpack(_Producer(tensor))
         )
-        setattr(shared, _native.MARK, view.buffer)
+        plugins.mark(shared, tensor.buffer)
         return shared
 
 
-def _read_only(value: jax.Array, lent: View, dtype: DType) -> View:
-    """The export keeps the memory from being freed by delete() or reused by donation."""
-    where = device.to_dlpack(lent.device)
-    return _native.wrap(value, lent.address, lent.shape, dtype, lent.stride, 0, where, True, lent)
+def _exported(value: Any, dtype: DType, stream: int | None = None) -> Tensor:
+    """The export waits for the data, and keeps it from being freed by delete() or reused by donation."""
+    lent = tw.from_dlpack(
+        value.addressable_data(0).__dlpack__(stream=stream, max_version=(1, 1)), stream=stream
+    )
+    return plugins.borrow(value, lent.address, lent.shape, dtype, lent.stride, lent.device, True, lent)
 
 
-def _borrow_from_device(value: Any, dtype: DType) -> View:
+def _borrow_from_device(value: Any, dtype: DType) -> Tensor:
     shard = value.addressable_data(0)
-    kind, index = shard.__dlpack_device__()
-    if device.from_dlpack(int(kind), index).kind != "cuda":
-        return _read_only(value, foreign.from_dlpack(shard), dtype)
+    if shard.__dlpack_device__()[0] != _DLPACK_CUDA:
+        return _exported(value, dtype)
     # Given no stream, JAX would have the host wait.
-    view = _read_only(value, foreign.from_dlpack(shard, LEGACY), dtype)
-    return streams.track(view, Stream(view.device), producer=lambda stream: shard.__dlpack__(stream=stream))
+    tensor = _exported(value, dtype, _LEGACY_STREAM)
+    return plugins.track(
+        tensor, Stream(tensor.device), producer=lambda stream: shard.__dlpack__(stream=stream)
+    )
 
 
 def _is_sparse(value: object) -> bool:
@@ -248,4 +256,4 @@ def _gather(value: jax.Array, out: np.ndarray[Any, Any]) -> None:
         raise ExchangeError(f"JAX failed to compute the array: {gist(error)}") from error
 
 
-BACKEND = JaxBackend()
+BACKEND = plugins.make_backend(JaxDefinition())

@@ -6,17 +6,24 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
+import tensorway as tw
+from tensorway import (
+    Device,
+    DType,
+    OutOfMemoryError,
+    Reason,
+    Tensor,
+    UnsupportedError,
+    plugins,
+)
 from tensorway.adapters.openvino import elements
 from tensorway.adapters.openvino.loans import Loans
-from tensorway.core import _native
-from tensorway.core._native import Trait, View
-from tensorway.core.backends.base import BaseBackend
-from tensorway.core.copy.reasons import Reason
-from tensorway.core.errors import OutOfMemoryError, UnsupportedError
-from tensorway.core.exchange.copied import Copied, gathered
-from tensorway.core.types import shapes
-from tensorway.core.types.device import Device
-from tensorway.core.types.dtypes import DType
+from tensorway.plugins import (
+    BackendDefinition,
+    Copied,
+    Importer,
+    gathered,
+)
 
 Array = np.ndarray[Any, Any]
 
@@ -36,14 +43,14 @@ def on_array(array: Array, element: Any, shape: tuple[int, ...]) -> Any:
     return ov.Tensor(array, ov.Shape(shape), element)
 
 
-def _view_of(tensor: Any, dtype: DType, owner: object) -> View:
+def _view_of(tensor: Any, dtype: DType, owner: object) -> Tensor:
     # OpenVINO 2026.5 labels this array float16 for bfloat16, and gives bare bytes for what is narrower.
     array = tensor.data
-    address = _native.from_ndarray(array).address
+    address = tw.as_tensor(array).address
     if dtype.bits >= 8:
-        return _native.wrap(owner, address, array.shape, dtype, array.strides)
+        return plugins.borrow(owner, address, array.shape, dtype, array.strides)
     lengths = tensor.shape  # iterating it ends in a C++ exception, which costs more than all the rest
-    return _native.wrap(owner, address, [lengths[axis] for axis in range(len(lengths))], dtype)
+    return plugins.borrow(owner, address, [lengths[axis] for axis in range(len(lengths))], dtype)
 
 
 def _dtype(tensor: Any) -> DType:
@@ -62,17 +69,20 @@ def _gather(tensor: Any, destination: Array) -> None:
         np.not_equal(destination.view(np.uint8), 0, out=destination)
 
 
-class OpenVinoBackend(BaseBackend[Any]):
+class OpenVinoDefinition(BackendDefinition):
     name = "openvino"
-    dtypes = frozenset(elements.TYPES)
+    dtypes = elements.TYPES
     # Python can give an ov.Tensor neither strides nor a read-only flag.
-    refuses = Trait.ENCODINGS | Trait.NOT_DENSE | Trait.UNALIGNED | Trait.READ_ONLY
+    refuses = ("not_dense", "unaligned", "read_only")
     allocates_on_host = True
 
     def owns(self, value: object) -> bool:
         return isinstance(value, ov.Tensor | ov.RemoteTensor)
 
-    def borrow(self, tensor: Any) -> View | Copied:
+    def importer(self, kind: type) -> Importer:
+        return Importer((self.to_tensor,))
+
+    def to_tensor(self, tensor: Any) -> Tensor | Copied:
         if isinstance(tensor, ov.RemoteTensor):
             raise UnsupportedError(_REMOTE)
         dtype, lent = _dtype(tensor), _LOANS.to(tensor)
@@ -82,23 +92,24 @@ class OpenVinoBackend(BaseBackend[Any]):
             raise UnsupportedError(_REMOTE) from error
         if lent or not view.size:
             return view
-        if parent := _LOANS.around(*_native.span(view)):
-            return _native.wrap(
+        start, end = plugins.span(view)
+        if parent := _LOANS.around(start, end):
+            return plugins.borrow(
                 tensor, view.address, view.shape, dtype, view.stride, readonly=parent.readonly, also=parent
             )
         # Only a region has gaps. A dense one cannot be told from a tensor that owns its memory.
-        if _native.traits(view) & Trait.NOT_DENSE:
+        if end - start > view.nbytes:
             return gathered(_REGION, view.shape, dtype, partial(_gather, tensor))
         return view
 
-    def adopt(self, view: View) -> Any:
-        memory = view if view.dtype.bits >= 8 else shapes.as_bytes(view)
-        tensor = on_array(_native.to_ndarray(memory), elements.TYPES[view.dtype], view.shape)
+    def from_tensor(self, view: Tensor) -> Any:
+        memory = view if view.dtype.bits >= 8 else plugins.as_strided(view, [view.nbytes], tw.uint8)
+        tensor = on_array(memory.numpy(), elements.TYPES[view.dtype], view.shape)
         if view.size:
             _LOANS.add(tensor, view.buffer)
         return tensor
 
-    def allocate(self, shape: shapes.Shape, dtype: DType, device: Device) -> Any:
+    def allocate(self, shape: tuple[int, ...], dtype: DType, device: Device) -> Any:
         """Only memory of its own outlives the Python object, as it must inside a request or a constant."""
         if 0 in shape:
             return None
@@ -110,8 +121,5 @@ class OpenVinoBackend(BaseBackend[Any]):
             tensor.data.reshape(-1)[-1] = 0  # the spare bits
         return tensor
 
-    def dtype_of(self, dtype: object) -> DType | None:
-        return elements.dtype_of(dtype) if isinstance(dtype, ov.Type) else None
 
-
-BACKEND = OpenVinoBackend()
+BACKEND = plugins.make_backend(OpenVinoDefinition())

@@ -6,14 +6,19 @@ from typing import Any
 from onnxruntime import OrtValue, SparseTensor, get_available_providers
 from onnxruntime.capi import _pybind_state as capi
 
-from tensorway.core import _native
-from tensorway.core._native import Exporter, Importer, StridedShape, Trait, View
-from tensorway.core.backends.base import BaseBackend
-from tensorway.core.devices import drivers
-from tensorway.core.errors import UnsupportedError
-from tensorway.core.types import dtypes
-from tensorway.core.types.device import CPU, Device
-from tensorway.core.types.dtypes import DType
+import tensorway as tw
+from tensorway import (
+    Device,
+    DType,
+    Tensor,
+    UnsupportedError,
+    plugins,
+)
+from tensorway.plugins import (
+    BackendDefinition,
+    Exporter,
+    Importer,
+)
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 
@@ -28,14 +33,14 @@ def _exists(dtype: DType) -> bool:
 
 def _crosses_dlpack(dtype: DType) -> bool:
     try:
-        value = capi.OrtValue.from_dlpack(_native.to_capsule(_native.allocate(StridedShape([1], dtype))))
+        value = capi.OrtValue.from_dlpack(plugins.to_capsule(tw.empty(1, dtype)))
     except RuntimeError:
         return False
     return bool(value.element_type() == dtype.onnx)
 
 
 # Each release adds dtypes, and before 1.32 DLPack lacks bool, float8 and the sub-byte ones.
-_DTYPES = frozenset(filter(_exists, dtypes.ALL))
+_DTYPES = frozenset(filter(_exists, plugins.DTYPES))
 _DLPACK_DTYPES = frozenset(filter(_crosses_dlpack, _DTYPES))
 
 
@@ -49,21 +54,19 @@ def detached(value: Any) -> Any:
     return holder[0]
 
 
-def _describe(value: Any) -> View:
+def _describe(value: Any) -> Tensor:
     """For releases whose DLPack lacks some dtypes, and exports bool as uint8."""
     native = value._get_c_value() if isinstance(value, OrtValue) else value
-    dtype = dtypes.dtype(native.data_type())
+    dtype = tw.dtype(native.data_type())
     if native.device_name().lower() == "cpu":
-        return _native.wrap(value, native.data_ptr(), native.shape(), dtype, also=detached(native))
-    view = _native.from_capsule(native.to_dlpack(), value)
-    return _native.as_strided(view, view.shape, dtype)
+        return plugins.borrow(value, native.data_ptr(), native.shape(), dtype, also=detached(native))
+    lent = tw.from_dlpack(native.to_dlpack())
+    return plugins.borrow(value, lent.address, lent.shape, dtype, device=lent.device, also=lent)
 
 
 def _exporter() -> Exporter:
     """OrtValue.__init__ costs a Python frame, so it is skipped if all it does is store its argument."""
-    native = capi.OrtValue.from_dlpack(
-        _native.to_capsule(_native.allocate(StridedShape([1], dtypes.float32)))
-    )
+    native = capi.OrtValue.from_dlpack(plugins.to_capsule(tw.empty(1)))
     (first, stored), *others = vars(OrtValue(native)).items()
     if stored is not native or any(value is not None for _, value in others):
         return Exporter((capi.OrtValue.from_dlpack, OrtValue), _DLPACK_DTYPES)
@@ -71,12 +74,20 @@ def _exporter() -> Exporter:
     return Exporter((capi.OrtValue.from_dlpack,), _DLPACK_DTYPES, wrapper=wrapper)
 
 
-class OrtBackend(BaseBackend[Any]):
+def _require_host(dtype: DType, shape: tuple[int, ...], device: Device) -> None:
+    if not device.on_host:
+        raise UnsupportedError(
+            f"ONNX Runtime before 1.32 cannot share {dtype} on {device}. Cast it, or upgrade."
+        )
+
+
+class OrtDefinition(BackendDefinition):
     name = "ort"
     dtypes = _DTYPES
     # An OrtValue has no strides and no read-only flag.
-    refuses = Trait.ENCODINGS | Trait.NOT_DENSE | Trait.UNALIGNED | Trait.READ_ONLY
-    exporter: Exporter = _exporter()
+    refuses = ("not_dense", "unaligned", "read_only")
+    limits = dict.fromkeys(_DTYPES - _DLPACK_DTYPES - {tw.bool}, _require_host)
+    exporter = _exporter()
 
     def owns(self, value: object) -> bool:
         return isinstance(value, OrtValue | capi.OrtValue | SparseTensor | capi.SparseTensor)
@@ -87,7 +98,7 @@ class OrtBackend(BaseBackend[Any]):
         # The value is held with its capsule: in 1.32 only the wrapper keeps ortvalue_from_numpy's array
         # alive, and only that array knows whether it is read-only.
         steps = export if _DLPACK_DTYPES == _DTYPES else (_describe,)
-        return Importer(steps, self, plain=wrapped, dlpack=True, backing="_numpy_obj" if wrapped else None)
+        return Importer(steps, plain=wrapped, dlpack=True, backing="_numpy_obj" if wrapped else None)
 
     def refuse(self, value: Any) -> None:
         native = value._get_c_value() if isinstance(value, OrtValue) else value
@@ -102,27 +113,25 @@ class OrtBackend(BaseBackend[Any]):
                 f"the OrtValue holds a {native.data_type()}, which is not a tensor of numbers"
             ) from None
 
-    def adopt(self, view: View) -> Any:
+    def from_tensor(self, tensor: Tensor) -> Any:
         """For the dtypes that DLPack cannot bring."""
-        if view.device.on_host:
+        if tensor.device.on_host:
             # This constructor reads only the array's address and shape. These dtypes are at most a byte wide.
-            stand_in = _native.as_strided(view, view.shape, dtypes.uint8, [0] * view.rank)
-            value = OrtValue.ortvalue_from_numpy_with_onnx_type(_native.to_ndarray(stand_in), view.dtype.onnx)
+            stand_in = plugins.as_strided(tensor, tensor.shape, tw.uint8, [0] * tensor.rank)
+            value = OrtValue.ortvalue_from_numpy_with_onnx_type(stand_in.numpy(), tensor.dtype.onnx)
         else:  # bool, which older releases take as flagged bytes
-            capsule = _native.to_capsule(_native.as_strided(view, view.shape, dtypes.uint8))
+            capsule = plugins.to_capsule(plugins.as_strided(tensor, tensor.shape, tw.uint8))
             value = OrtValue(capi.OrtValue.from_dlpack(capsule, True))
-        setattr(value, _native.MARK, view.buffer)
+        plugins.mark(value, tensor.buffer)
         return value
 
-    def require_on(self, device: Device, dtype: DType) -> None:
-        if dtype not in _DLPACK_DTYPES and dtype is not dtypes.bool:
-            raise UnsupportedError(
-                f"ONNX Runtime before 1.32 cannot share {dtype} on {device}. Cast it, or upgrade."
-            )
+    def stream(self, device: Device) -> None:
+        """It shows no stream, so the host waits."""
 
     def devices(self) -> Sequence[Device]:
         # A build for the CPU wraps CUDA memory all the same, and then cannot compute on it.
-        return (CPU, *drivers.devices()) if PROVIDERS["cuda"] in get_available_providers() else (CPU,)
+        has_cuda = PROVIDERS["cuda"] in get_available_providers()
+        return tw.backend("tensorway").devices() if has_cuda else (Device("cpu"),)
 
     def lacks(self, device: Device) -> str | None:
         if device.kind == "cuda" and PROVIDERS["cuda"] not in get_available_providers():
@@ -130,4 +139,4 @@ class OrtBackend(BaseBackend[Any]):
         return None
 
 
-BACKEND = OrtBackend()
+BACKEND = plugins.make_backend(OrtDefinition())

@@ -8,35 +8,39 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from tensorway.adapters.torch import streams as gpu
-from tensorway.core import _native
-from tensorway.core._native import Exporter, Importer, Trait, View
-from tensorway.core.backends.base import BaseBackend
-from tensorway.core.devices.drivers import Stream
-from tensorway.core.errors import (
+import tensorway as tw
+from tensorway import (
+    Device,
     DeviceError,
+    DType,
     OutOfMemoryError,
+    Tensor,
     UnsupportedError,
+    plugins,
+)
+from tensorway.adapters.torch import streams as gpu
+from tensorway.plugins import (
+    BackendDefinition,
+    Exporter,
+    Importer,
+    Stream,
     gist,
     type_name,
 )
-from tensorway.core.types import dtypes
-from tensorway.core.types.device import CPU, Device
-from tensorway.core.types.dtypes import DType
-from tensorway.core.types.shapes import Shape
 
-_FLOAT4 = dtypes.float4_e2m1fn
+CPU = Device("cpu")
+_FLOAT4 = tw.float4_e2m1fn
 
 # torch.int4 and its kin are left out: in 2.13 they are placeholders with no values, which DLPack
 # passes off as int8 and uint8.
-_NAMES = {each: each.name for each in dtypes.ALL if each.bits >= 8} | {_FLOAT4: "float4_e2m1fn_x2"}
+_NAMES = {each: each.name for each in plugins.DTYPES if each.bits >= 8} | {_FLOAT4: "float4_e2m1fn_x2"}
 _TO_TORCH: dict[DType, torch.dtype] = {
     d: getattr(torch, name) for d, name in _NAMES.items() if hasattr(torch, name)
 }
 _FROM_TORCH = {native: ours for ours, native in _TO_TORCH.items()}
 
 _EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-_HAS_EXCHANGE_API = _native.is_exchange_api(_EXCHANGE_API)
+_HAS_EXCHANGE_API = "dlpack_exchange_api" in repr(_EXCHANGE_API)  # by the capsule's name
 # Releases without the exchange API may lack float8 in DLPack; those dtypes cross as bytes.
 _DLPACK_DTYPES = {
     ours: native
@@ -67,15 +71,21 @@ def _freeze_storage(value: torch.Tensor) -> None:
     torch.empty(0, dtype=torch.uint8, device="cpu").set_(value.untyped_storage()).numpy()
 
 
-class TorchBackend(BaseBackend[torch.Tensor]):
+def _require_pairs(dtype: DType, shape: tuple[int, ...], device: Device) -> None:
+    if not shape or shape[-1] % 2:
+        raise UnsupportedError(
+            f"torch holds {dtype} in pairs along the last axis, whose length must be even, but the shape "
+            f"is {shape}. Reshape it, or cast to a wider dtype."
+        )
+
+
+class TorchDefinition(BackendDefinition):
     name = "torch"
-    dtypes = frozenset(_TO_TORCH)
+    dtypes = _TO_TORCH
+    limits = dict.fromkeys([_FLOAT4], _require_pairs)
     # PyTorch 2.13 aborts the process on a negative stride, and ignores DLPack's read-only flag.
-    refuses = (
-        Trait.ENCODINGS | Trait.NEGATIVE_STRIDE | Trait.FRACTIONAL_STRIDE | Trait.UNALIGNED | Trait.READ_ONLY
-    )
-    doubtful = (_FLOAT4,)
-    exporter: Exporter = Exporter(
+    refuses = ("negative_stride", "fractional_stride", "unaligned", "read_only")
+    exporter = Exporter(
         _EXCHANGE_API if _HAS_EXCHANGE_API else (from_dlpack,), _DLPACK_DTYPES, torch.Tensor.untyped_storage
     )
 
@@ -87,11 +97,10 @@ class TorchBackend(BaseBackend[torch.Tensor]):
             issubclass(kind, (torch.fx.Proxy, *_UNINITIALIZED))
             or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         ):
-            return Importer((_refuse_subclass,), self)
+            return Importer((_refuse_subclass,))
         intercepts = kind not in (torch.Tensor, torch.nn.Parameter)
         return Importer(
             _EXCHANGE_API if _HAS_EXCHANGE_API else (_to_capsule,),
-            self,
             dlpack=True,
             # PyTorch 2.13 leaves these three out of its DLPack exports.
             is_tracked=attrgetter("requires_grad"),
@@ -116,28 +125,16 @@ class TorchBackend(BaseBackend[torch.Tensor]):
         if cause := _why_no_plain_memory(value):
             raise UnsupportedError(cause) from None
 
-    def track(self, view: View, value: torch.Tensor) -> View:
-        return gpu.tracked(view, value) if value.is_cuda else super().track(view, value)
+    def track(self, tensor: Tensor, value: torch.Tensor) -> Tensor | None:
+        return gpu.tracked(tensor, value) if value.is_cuda else None
 
-    def dtype_of(self, dtype: object) -> DType | None:
-        return _FROM_TORCH.get(dtype) if isinstance(dtype, torch.dtype) else None
-
-    def require(self, dtype: DType, shape: Shape) -> None:
-        super().require(dtype, shape)
-        if dtype is _FLOAT4 and (not shape or shape[-1] % 2):
-            raise UnsupportedError(
-                f"torch holds {dtype} in pairs along the last axis, whose length must be even, but the shape "
-                f"is {shape}. Reshape it, or cast to a wider dtype."
-            )
-
-    def adopt(self, view: View) -> torch.Tensor:
+    def from_tensor(self, tensor: Tensor) -> torch.Tensor:
         """The dtypes that DLPack cannot bring cross as bytes."""
-        if view.dtype is _FLOAT4:
-            raw = _native.as_strided(view, (*view.shape[:-1], view.shape[-1] // 2), dtypes.uint8)
+        if tensor.dtype is _FLOAT4:
+            raw = plugins.as_strided(tensor, (*tensor.shape[:-1], tensor.shape[-1] // 2), tw.uint8)
         else:
-            raw = _native.as_strided(view, view.shape, dtypes.uint8, view.stride)
-        tensor: torch.Tensor = self.exporter(raw)
-        return tensor.view(_TO_TORCH[view.dtype])
+            raw = plugins.as_strided(tensor, tensor.shape, tw.uint8, tensor.stride)
+        return raw.torch(copy=False, will_not_write=True).view(_TO_TORCH[tensor.dtype])
 
     def devices(self) -> Sequence[Device]:
         return (CPU, *(Device(_GPU_KIND, index) for index in range(torch.cuda.device_count())))
@@ -151,7 +148,7 @@ class TorchBackend(BaseBackend[torch.Tensor]):
             return None
         return gpu.current_stream(device)
 
-    def allocate(self, shape: Shape, dtype: DType, device: Device) -> torch.Tensor | None:
+    def allocate(self, shape: tuple[int, ...], dtype: DType, device: Device) -> torch.Tensor | None:
         if device.on_host:
             return None
         shape = (*shape[:-1], shape[-1] // 2) if dtype is _FLOAT4 else shape
@@ -162,7 +159,7 @@ class TorchBackend(BaseBackend[torch.Tensor]):
                 f"cannot allocate {dtype}{list(shape)} on {device}: {gist(error)}"
             ) from error
 
-    def transfer(self, value: torch.Tensor, device: Device) -> torch.Tensor:
+    def to_device(self, value: torch.Tensor, device: Device) -> torch.Tensor:
         try:
             plain = value.detach().resolve_conj().resolve_neg()
             return plain.to(native_device(device), memory_format=torch.contiguous_format, copy=True)
@@ -215,5 +212,4 @@ def _why_no_plain_memory(value: torch.Tensor) -> str | None:
     return None
 
 
-dtypes.SPELLINGS.update(_FROM_TORCH.items())
-BACKEND = TorchBackend()
+BACKEND = plugins.make_backend(TorchDefinition())

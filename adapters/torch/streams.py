@@ -4,10 +4,14 @@ from functools import partial
 
 import torch
 
-from tensorway.core._native import View
-from tensorway.core.devices import streams
-from tensorway.core.devices.drivers import LEGACY, Stream
-from tensorway.core.types.device import Device
+from tensorway import (
+    Device,
+    Tensor,
+    plugins,
+)
+from tensorway.plugins import (
+    Stream,
+)
 
 
 def _is_external(stream: torch.cuda.Stream) -> bool:
@@ -16,7 +20,7 @@ def _is_external(stream: torch.cuda.Stream) -> bool:
 
 
 def _described(where: Device, stream: torch.cuda.Stream) -> Stream:
-    return Stream(where, stream.cuda_stream or LEGACY, None if _is_external(stream) else stream)
+    return Stream(where, stream.cuda_stream, None if _is_external(stream) else stream)
 
 
 def current_stream(where: Device) -> Stream:
@@ -36,10 +40,10 @@ def _keeps(value: torch.Tensor, stream: torch.cuda.Stream) -> bool:
     return True
 
 
-def tracked(view: View, value: torch.Tensor) -> View:
-    own = torch.cuda.current_stream(view.device.index)
-    stream = _described(view.device, own)
-    return streams.track(view, stream, reused_there=_keeps(value, own), producer=partial(_precede, own))
+def tracked(tensor: Tensor, value: torch.Tensor) -> Tensor:
+    own = torch.cuda.current_stream(tensor.device.index)
+    stream = _described(tensor.device, own)
+    return plugins.track(tensor, stream, reused_there=_keeps(value, own), producer=partial(_precede, own))
 
 
 def _precede(own: torch.cuda.Stream, handle: int | None) -> None:

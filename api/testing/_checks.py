@@ -12,7 +12,6 @@ from tensorway._convert import convert, explain
 from tensorway.core import _native, frameworks
 from tensorway.core.backends import registry
 from tensorway.core.backends.base import Backend
-from tensorway.core.backends.plugin_backend import PluginBackend
 from tensorway.core.copy.tracing import trace_copies
 from tensorway.core.errors import ArgumentError, CopyRequiredError, DeviceError, UnsupportedError
 from tensorway.core.tensors.tensor import Tensor
@@ -56,7 +55,7 @@ def protocol(subject: Subject) -> None:
     expect(isinstance(backend, Backend), "it lacks a part of the protocol")
     expect(registry.backend(subject.name) is backend, "its name leads to another backend")
     expect(_native.backend_of(value) is backend, "another backend claims its values")
-    if isinstance(backend, PluginBackend) and backend.packages:
+    if backend.packages:
         expect(
             backend.packages & frameworks.packages_of(value),
             f"its values do not have it loaded, as none of {sorted(backend.packages)} defines their type",

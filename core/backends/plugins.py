@@ -13,15 +13,19 @@ from itertools import accumulate
 from threading import RLock
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tensorway.core import _native, frameworks
-from tensorway.core.backends.plugin_backend import PluginBackend
-from tensorway.core.errors import PluginError, gist
+from tensorway.core.backends.base import BaseBackend
+from tensorway.core.errors import PluginError, gist, type_name
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 GROUP = "tensorway.backends"
 
+PluginBackend = BaseBackend[Any]
+_NOT_TENSORS: tuple[object, ...] = (None, 1, 1.0, "", b"", [], (), {}, object(), np.zeros(1))
 _LOADED: dict[str, PluginBackend] = frameworks.PLUGINS
 _MAKING: dict[str, RLock] = {}
 _LOADING: ContextVar[tuple[str, ...]] = ContextVar("tensorway_loading_plugins", default=())
@@ -119,9 +123,15 @@ def _loading(label: str) -> Iterator[None]:
 
 
 def wrap(given: Any, label: str, packages: set[str]) -> PluginBackend:
-    """`given` is a backend, or its class."""
+    """`given` is a definition, or its class."""
     with _loading(label):
-        return PluginBackend(given() if isinstance(given, type) else given, label, packages)
+        given = given.definition if isinstance(given, BaseBackend) else given
+        plugin: PluginBackend = BaseBackend(given() if isinstance(given, type) else given, label, packages)
+        for value in _NOT_TENSORS:
+            if plugin._call("owns", value):
+                raise PluginError(f"{label} claims to own a {type_name(value)}")
+        plugin.devices()
+    return plugin
 
 
 def _add(plugin: PluginBackend) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorway.core import _native, frameworks
+from tensorway.core import _native, frameworks, pickling
 from tensorway.core._native import Importer
 from tensorway.core.backends import plugins
 from tensorway.core.backends.base import BaseBackend
@@ -19,6 +19,7 @@ def unknown(name: object, what: str) -> ArgumentError:
     return ArgumentError(f"unknown {what} {name!r}. The backends are: {', '.join(dict.fromkeys(names))}.")
 
 
+@pickling.restorer("Backend")
 def backend(name: str) -> BaseBackend[Any]:
     if isinstance(name, str):
         found: BaseBackend[Any] | None = frameworks.BACKENDS.get(name) or frameworks.PLUGINS.get(name)

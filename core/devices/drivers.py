@@ -19,15 +19,25 @@ LEGACY, PER_THREAD = 1, 2
 
 @dataclass(frozen=True, slots=True)
 class Stream:
+    """A device's stream, by its handle; by default, the legacy default stream."""
+
     device: Device
     handle: Any = LEGACY
     owner: object = field(default=None, compare=False)
     """The framework's object, which keeps the handle valid."""
 
+    def __post_init__(self) -> None:
+        if not self.handle:  # CUDA's own name for the legacy stream
+            object.__setattr__(self, "handle", LEGACY)
+
+    @property
+    def is_default(self) -> bool:
+        return self.handle in (LEGACY, PER_THREAD)
+
     @property
     def lasts(self) -> bool:
         """Whether the handle may be used at any later time."""
-        return self.owner is not None or self.handle in (LEGACY, PER_THREAD)
+        return self.owner is not None or self.is_default
 
     @property
     def for_any_thread(self) -> Stream:

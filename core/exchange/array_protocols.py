@@ -5,7 +5,6 @@ The first and the last may make new memory, as Pillow and h5py do. That is a cop
 
 from __future__ import annotations
 
-import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,15 +13,8 @@ import numpy as np
 from tensorway.core import _native
 from tensorway.core._native import Trait, View
 from tensorway.core.copy.reasons import Reason
-from tensorway.core.errors import ExchangeError, TensorwayError, UnsupportedError, gist, type_name
+from tensorway.core.errors import ExchangeError, TensorwayError, gist, type_name
 from tensorway.core.exchange.copied import Copied
-
-MASK_WOULD_BE_LOST = "a masked array's mask would be lost. Pass x.filled(value), or x.data to drop the mask."
-
-
-def is_masked(kind: type) -> bool:
-    # numpy.ma loads on first use, and a fork during another thread's import would deadlock the child.
-    return issubclass(kind, getattr(sys.modules.get("numpy.ma.core"), "MaskedArray", ()))
 
 
 def from_memory(value: Any) -> View | Copied:
@@ -64,10 +56,8 @@ def from_array_method(value: Any) -> View | Copied:
         raise ExchangeError(f"a {type_name(value)} failed to give an array: {gist(error)}") from error
     if not isinstance(box[0], np.ndarray):
         raise ExchangeError(f"the __array__ of a {type_name(value)} gave a {type_name(box[0])}")
-    if is_masked(type(box[0])):
-        raise UnsupportedError(MASK_WOULD_BE_LOST)
     shares = promised and not _native.is_new_memory(box)
-    view = _native.from_ndarray(box[0])
+    view, _ = _native.describe(box[0])
     if shares:
         return view
     return Copied(Reason(f"the __array__ of a {type_name(value)} may make new memory", "producer_copy"), view)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tensorway.core import _native, frameworks
-from tensorway.core.exchange import foreign, tables
+from tensorway.core.exchange import foreign
 from tensorway.core.types.outputs import Outputs
 
 _NEVER_TENSORS = (str, bytes, bytearray, int, float, complex, type(None))
@@ -22,7 +22,7 @@ _NEVER_TENSORS = (str, bytes, bytearray, int, float, complex, type(None))
 
 def is_foreign_tensor(leaf: object) -> bool:
     """For a value of no backend. Inside a container, bytes are more likely a key or a text than a tensor."""
-    return not isinstance(leaf, _NEVER_TENSORS) and (foreign.has_memory(leaf) or tables.is_column(leaf))
+    return not isinstance(leaf, _NEVER_TENSORS) and foreign.has_memory(leaf)
 
 
 def is_text(leaf: object) -> bool:
@@ -40,10 +40,10 @@ def _flattened(value: object) -> tuple[list[Any], Callable[[list[Any]], Any]] | 
     return next(filter(None, (each.flatten(value) for each in frameworks.loaded_backends())), None)
 
 
-def has_children(value: object) -> bool:
+def has_children(value: object, enters_pytrees: bool = False) -> bool:
     """For a value of no backend."""
     return isinstance(value, Mapping | list | tuple | Outputs) or (
-        not foreign.has_memory(value) and (_is_record(value) or _flattened(value) is not None)
+        not foreign.has_memory(value) and (_is_record(value) or (enters_pytrees and bool(_flattened(value))))
     )
 
 

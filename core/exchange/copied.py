@@ -17,12 +17,12 @@ Fill = Callable[[np.ndarray[Any, Any]], object]
 
 
 class Copied(NamedTuple):
-    """A view of a copy of the value. The planner reports that copy like one of its own."""
+    """A copy of a value, which tensorway reports like one of its own."""
 
     reason: Reason
-    view: View
+    tensor: View
     fill: Fill | None = None
-    """If given, the view holds nothing until this has written the elements. `explain` never calls it."""
+    """If given, the tensor holds nothing until this has written the elements. `explain` never calls it."""
 
 
 def gathered(reason: Reason, shape: Shape, dtype: DType, fill: Fill, stride: Shape | None = None) -> Copied:

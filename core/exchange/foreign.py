@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorway.core import _native, frameworks
+from tensorway.core import _native
 from tensorway.core._native import Importer, View
 from tensorway.core.devices import streams
 from tensorway.core.devices.backend import DeviceBackend
@@ -71,9 +71,6 @@ def borrow(value: Any) -> View | Copied:
             f"a {type_name(value)} is sparse and has no plain memory. Make it dense first."
         )
     if not has_memory(value):
-        adapter = frameworks.adapter_of(value)
-        if theirs := adapter and adapter.BACKEND.advice(value):
-            raise UnsupportedError(f"a {type_name(value)} is not a tensor. {theirs}")
         if hasattr(type(value), "__array__") and not isinstance(value, np.generic):
             return array_protocols.from_array_method(value)
         raise UnsupportedError(

@@ -11,7 +11,6 @@ import numpy as np
 from tensorway.core import _native
 from tensorway.core.copy import tracing
 from tensorway.core.errors import UnsupportedError
-from tensorway.core.exchange.array_protocols import is_masked
 from tensorway.core.types import dtypes
 from tensorway.core.types.dtypes import DType
 
@@ -25,9 +24,7 @@ def to_array(value: Any, wanted: DType | None = None, truncates: bool = True) ->
     Without `truncates`, a fraction is kept where a cast to `wanted` would drop it, so that `fits` sees it.
     """
     kinds = _leaf_types(value)
-    if any(is_masked(kind) for kind in kinds):
-        raise UnsupportedError("the list holds masked arrays, whose masks would be lost. Fill them first.")
-    if not all(issubclass(kind, int | float | complex | np.generic | np.ndarray) for kind in kinds):
+    if not all(kind is np.ndarray or issubclass(kind, int | float | complex | np.generic) for kind in kinds):
         value, _ = tracing.apart(_with_arrays, value)  # the list is copied in any case
     try:
         array = np.array(value)
@@ -61,11 +58,13 @@ def to_array(value: Any, wanted: DType | None = None, truncates: bool = True) ->
 
 
 def _with_arrays(item: Any) -> Any:
-    """Converts the tensors in a list. NumPy could misread them, and would lose Arrow's nulls."""
+    """Converts the tensors in a list. NumPy could misread them, and would lose masks and nulls."""
     if isinstance(item, list | tuple):
         return [_with_arrays(each) for each in item]
-    is_other = not isinstance(item, np.ndarray | np.generic) and _native.is_tensor(item)
-    return _native.hand_off(item, "numpy") if is_other else item
+    if type(item) is np.ndarray or isinstance(item, np.generic):
+        return item
+    is_column = hasattr(item, "__arrow_c_stream__") or hasattr(item, "isna")
+    return _native.hand_off(item, "numpy") if is_column or _native.is_tensor(item) else item
 
 
 def fits(numbers: np.ndarray[Any, Any], dtype: DType) -> bool:

@@ -11,14 +11,21 @@ from dataclasses import dataclass
 from functools import partial
 from math import isnan
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tensorway.core import _native, frameworks
 from tensorway.core._native import Mode, Transform, View
 from tensorway.core.copy.reasons import Reason
-from tensorway.core.errors import ArgumentError, TensorwayError, UnsupportedError, located, type_name
+from tensorway.core.errors import (
+    ArgumentError,
+    OutOfRangeError,
+    TensorwayError,
+    UnsupportedError,
+    located,
+    type_name,
+)
 from tensorway.core.exchange import python_values
 from tensorway.core.exchange.copied import Copied, gathered
 from tensorway.core.types.dtypes import DType
@@ -50,7 +57,8 @@ class _WithNulls:
 
 
 def _is_pandas(kind: type) -> bool:
-    return hasattr(kind, "iloc") and hasattr(kind, "__array__")
+    """A Series, a DataFrame, an Index or an extension array."""
+    return hasattr(kind, "isna") and hasattr(kind, "__array__")
 
 
 def _has_columns(kind: type) -> bool:
@@ -73,8 +81,10 @@ def is_table(value: object) -> bool:
 
 
 def is_column(value: object) -> bool:
+    """Whether it is converted in a container."""
     kind = type(value)
-    return is_tabular(kind) and hasattr(kind, "__len__") and not _has_columns(kind)
+    is_labels = _is_pandas(kind) and hasattr(kind, "get_loc")
+    return is_tabular(kind) and hasattr(kind, "__len__") and not _has_columns(kind) and not is_labels
 
 
 def _arrow() -> ModuleType:
@@ -84,18 +94,23 @@ def _arrow() -> ModuleType:
 
 
 def columns_of(table: Any) -> list[tuple[Any, Any]]:
-    """Each column with its name."""
+    """Each column with its name. A pandas index is none, even after a trip through Arrow or Parquet."""
     return list(table.items()) if _is_pandas(type(table)) else list(_arrow().columns_of(table))
+
+
+def filler(nulls: Any) -> float:
+    if isinstance(nulls, str) and nulls.lower() == "nan":
+        return float("nan")
+    if not isinstance(nulls, numbers.Real | np.bool_):
+        raise ArgumentError(f'nulls must be "nan" or a number, not {nulls!r}')
+    return cast(float, nulls)
 
 
 def with_nulls_filled(value: object, nulls: object) -> object:
     """What to read in the value's place, given `nulls=`."""
-    is_number = isinstance(nulls, numbers.Real | np.bool_)
-    if not is_number and not (isinstance(nulls, str) and nulls.lower() == "nan"):
-        raise ArgumentError(f'nulls must be "nan" or a number, not {nulls!r}')
     backend = _native.backend_of(value)
     can_have_nulls = _speaks_arrow(type(value)) if backend else is_tabular(type(value))
-    return _WithNulls(value, nulls if is_number else float("nan")) if can_have_nulls else value  # type: ignore[arg-type]
+    return _WithNulls(value, filler(nulls)) if can_have_nulls else value
 
 
 def read(value: Any, wanted: DType | None) -> View | Copied:
@@ -115,11 +130,8 @@ def read(value: Any, wanted: DType | None) -> View | Copied:
 
 
 def _column(value: Any, wanted: DType | None, fill: float | None) -> Column:
-    held = getattr(value, "dtype", None) if _is_pandas(type(value)) else None
-    if isinstance(held, np.dtype) and held.kind != "O":
-        column = _in_numpy(np.asarray(value), fill)
-    else:
-        column = _arrow().column(value)
+    array = _held_by_numpy(value) if _is_pandas(type(value)) else None
+    column = Column(*_arrow().column(value)) if array is None else _in_numpy(array, wanted, fill)
     if not column.null_count:
         return column
     if fill is None:
@@ -130,14 +142,28 @@ def _column(value: Any, wanted: DType | None, fill: float | None) -> Column:
     dtype = wanted or column.dtype
     _native.check_cast(column.dtype, dtype)
     if not python_values.fits(python_values.to_array(fill), dtype):
-        raise UnsupportedError(f"{dtype} cannot hold nulls={fill}. Pass a dtype= that can.")
+        raise OutOfRangeError(f"{dtype} cannot hold nulls={fill}. Pass a dtype= that can.")
     return column
 
 
-def _in_numpy(array: Array, fill: float | None) -> Column:
-    """NaN is a float like any other, but pandas writes its nulls so. A number for `nulls` replaces it."""
+def _held_by_numpy(column: Any) -> Array | None:
+    """The array under a pandas column of numbers, unless a mask beside it marks nulls."""
+    dtype = column.dtype
+    if isinstance(dtype, np.dtype):
+        return None if dtype.hasobject else np.asarray(column)
+    plain = None if hasattr(dtype, "pyarrow_dtype") else getattr(dtype, "numpy_dtype", None)
+    is_masked = hasattr(column, "__arrow_array__") or hasattr(column, "array")
+    if plain is None or plain.hasobject or (is_masked and column.isna().any()):
+        return None
+    array: Array = column.to_numpy(plain)
+    return array
+
+
+def _in_numpy(array: Array, wanted: DType | None, fill: float | None) -> Column:
+    """pandas writes a null as NaN. That may stay, unless it is to be filled or the dtype has no NaN."""
     view = _native.from_ndarray(array)
-    mask = np.isnan(array) if fill is not None and not isnan(fill) and array.dtype.kind == "f" else None
+    stays = (fill is None or isnan(fill)) and (wanted is None or python_values.fits(np.array(np.nan), wanted))
+    mask = np.isnan(array) if array.dtype.kind == "f" and not stays else None
     count = 0 if mask is None else int(np.count_nonzero(mask))
     return Column(
         view.dtype, view.shape, count, lambda: iter([(array, mask if count else None)]), lambda: view
@@ -164,7 +190,7 @@ def _table(table: Any, wanted: DType | None, fill: float | None) -> Copied:
         )
     dtype = wanted or columns[0].dtype
     is_asked = names.keys() != {dtype} or any(each.null_count for each in columns)
-    reason = Reason(f"its {len(columns)} columns are gathered as {dtype}", "table", is_asked)
+    reason = Reason(f"its columns are gathered as {dtype}", "table", is_asked)
     shape, item = (len(table), len(columns)), dtype.numpy.itemsize
     return gathered(reason, shape, dtype, partial(_write_table, columns, fill), (item, len(table) * item))
 

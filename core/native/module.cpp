@@ -169,6 +169,18 @@ void bind_new_views(nb::module_& module) {
   module.def("wrap", wrap, "owner"_a, "address"_a, "shape"_a, "dtype"_a, "stride"_a = nb::none(),
              "encoding"_a = 0, "device"_a = DevicePair(kDLCPU, 0), "readonly"_a = false,
              "also"_a = nb::none());
+  module.def(
+      "borrow",
+      [](nb::handle owner, uintptr_t address, nb::handle shape, nb::handle dtype, nb::handle stride,
+         nb::handle device, bool readonly, nb::handle also) {
+        const DLDevice where = device.is_none() ? kCpu : read_device(device);
+        return to_tensor(wrap(owner, address, shape, dtype, stride, 0, {where.device_type, where.device_id},
+                              readonly, also));
+      },
+      "owner"_a, "address"_a, "shape"_a, "dtype"_a, "stride"_a = nb::none(), "device"_a = nb::none(),
+      "readonly"_a = false, "also"_a = nb::none(),
+      "A Tensor at an address, which is trusted. It holds `owner` and `also`. Strides count bytes.\n\n"
+      "If `owner` is a Storage, or a value that was marked, the Tensor lies on that Storage.");
   module.def("as_strided", as_strided, "base"_a, "shape"_a, "dtype"_a, "stride"_a = nb::none(),
              "encoding"_a = 0, "offset"_a = 0);
   module.def("as_cpu", [](View view) {
@@ -177,13 +189,13 @@ void bind_new_views(nb::module_& module) {
   });
   module.def(
       "with_owner",
-      [](View view, nb::handle owner, bool sealed) {
+      [](View view, nb::handle owner, std::optional<int64_t> size) {
         const Storage& old = storage_of(view.live().storage);
-        view.storage =
-            make_storage(old.address, sealed ? 0 : old.size, old.device, old.readonly, Claim(owner));
+        view.storage = make_storage(size ? view.address : old.address, size.value_or(old.size), old.device,
+                                    old.readonly, Claim(owner));
         return view;
       },
-      "view"_a, "owner"_a, "sealed"_a = false);
+      "view"_a, "owner"_a, "size"_a = nb::none());
   module.def("to_tensor", [](const View& view) { return to_tensor(view.live()); });
   module.def("from_ndarray", from_ndarray);
   module.def("is_new_memory", [](nb::list box) { return is_new_memory(PyList_GetItem(box.ptr(), 0)); });

@@ -14,7 +14,7 @@ from tensorway.core._native import Storage, Trait, View
 from tensorway.core.devices.moves import ALIGNMENT, narrowed, new_bytes
 from tensorway.core.errors import ArgumentError, DeviceError, OutOfRangeError, type_name
 from tensorway.core.exchange import foreign
-from tensorway.core.types import device, shapes
+from tensorway.core.types import device, dtypes, shapes
 from tensorway.core.types.device import CPU, Device, DeviceLike
 from tensorway.core.types.info import TensorInfo, checked
 from tensorway.core.types.shapes import integer
@@ -66,11 +66,9 @@ def allocate(
     alignment: int = ALIGNMENT,
     like: View | None = None,
 ) -> View:
-    """Gaps and padding are zeroed, so that no stale bytes leave with them."""
+    """Gaps, padding and spare bits are zeroed, so that no stale bytes leave with them. So are bools."""
     size = info.mem_size
-    zeroed = size != info.nbytes or (
-        info.dtype.bits < 8 and not where.on_host
-    )  # or the last byte's spare bits
+    zeroed = size != info.nbytes or info.dtype is dtypes.bool or (info.dtype.bits < 8 and not where.on_host)
     return place(new_bytes(size, where, alignment, zeroed, like), info, -info._strided.low)
 
 
@@ -87,13 +85,13 @@ def bytes_of(buffer: Any) -> View:
         return narrowed(raw, (buffer, raw))
     if not isinstance(buffer, bytes | bytearray) and not _native.is_tensor(buffer):
         raise ArgumentError(f"a {type_name(buffer)} is not a buffer")
-    view, copied = _native.describe(buffer)
+    view, copied = _native.describe(buffer, keeps=True)
     if copied or _native.traits(view) & (Trait.NOT_DENSE | Trait.ENCODINGS | Trait.SCATTERED):
         raise ArgumentError(
             f"the buffer must be plain, contiguous bytes, and this {type_name(buffer)} is not"
         )
     raw = shapes.as_bytes(view)
-    return raw if raw.size == raw.buffer.size else narrowed(raw, raw.buffer)
+    return raw if raw.size == raw.buffer.size else _native.with_owner(raw, raw.buffer, raw.size)
 
 
 def from_buffer(info: TensorInfo, buffer: object, offset: int) -> View:

@@ -70,7 +70,7 @@ def join(buffers: Iterable[object], width: int, height: int, format: str, pitch:
     owner, readonly = _Planes(views), any(each.readonly for each in views)
     frame = _native.wrap(owner, start, info.storage_shape, info.dtype, info.stride, readonly=readonly)
     if info.planes:  # no view but the planes' own may be made of it
-        frame = _native.with_owner(frame, owner, sealed=True)
+        frame = _native.with_owner(frame, owner, size=0)
     _native.set_metadata(frame, info._metadata, info)
     return frame
 
@@ -78,7 +78,7 @@ def join(buffers: Iterable[object], width: int, height: int, format: str, pitch:
 def _rows(buffer: object, shape: Shape, pitch: int | None, dtype: DType) -> View:
     """One plane, as rows of samples. A flat buffer is whole rows, unless the pitch is given."""
     is_buffer = isinstance(buffer, bytes | bytearray) or _native.is_tensor(buffer)
-    view, copied = _native.describe(buffer) if is_buffer else (None, None)
+    view, copied = _native.describe(buffer, keeps=True) if is_buffer else (None, None)
     if view is None or copied or not view.device.on_host or _native.traits(view) & _UNFIT or not view.stride:
         raise ArgumentError(f"a {type_name(buffer)} is not plain memory on the host")
     rows, item = shape[1], dtype.bits // 8

@@ -40,7 +40,7 @@ def construct(info: TensorInfo | None, array: object, tensor: object, where: Dev
         fresh = memory.allocate(info, where or CPU)
         writes.set_data(fresh, array)
         return fresh
-    return _laid_out(_native.read(array), info, where)
+    return _laid_out(_native.read(array, keeps=True), info, where)
 
 
 def _laid_out(given: View, info: TensorInfo, where: Device | None) -> View:

@@ -178,6 +178,8 @@ class Tensor(View):
 
     def export_data(self) -> TensorData:
         info = self.info
+        if info.planes:
+            raise UnsupportedError("the frames' planes lie apart. Export each one that split_yuv() gives.")
         layout = info.layout if info.format == "ND" else None
         return TensorData(self.address, info.storage_shape, info.stride, info.dtype, layout, self.device)
 

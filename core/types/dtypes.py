@@ -101,8 +101,8 @@ def _find(value: object) -> DType | None:
             return SPELLINGS.get(np.dtype(value).newbyteorder("="))
         except (TypeError, ValueError):
             return None
-    adapter = frameworks.adapter_of(value)
-    return None if adapter is None else adapter.BACKEND.dtype_of(value)
+    frameworks.adapter_of(value)
+    return next(filter(None, (each.dtype_of(value) for each in frameworks.loaded_backends())), None)
 
 
 @pickling.restorer("DType")

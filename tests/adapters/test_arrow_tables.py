@@ -20,7 +20,7 @@ def test_a_table_is_rows_by_columns_in_one_copy(make):
     assert tensor.tolist() == [[1, 4], [2, 5], [3, 6]]
     assert [each.nbytes for each in copies] == [48] == [tw.explain(table, "torch").nbytes]
     assert tw.convert([table], "torch")[0] is table
-    with tw.no_copies(), pytest.raises(tw.CopyRequiredError, match="2 columns"):
+    with tw.no_copies(), pytest.raises(tw.CopyRequiredError, match="columns are gathered"):
         tw.convert(table, "numpy")
 
 
@@ -105,7 +105,7 @@ def test_nulls_are_refused_unless_a_number_fills_them(value, filled):
 def test_a_filler_must_fit_the_dtype():
     column = pa.array([1, None], pa.uint8())
     for nulls in ("nan", -1, 0.5, 256):
-        with pytest.raises(tw.UnsupportedError, match=r"uint8 cannot hold.*dtype="):
+        with pytest.raises(tw.OutOfRangeError, match=r"uint8 cannot hold.*dtype="):
             tw.as_tensor(column, nulls=nulls)
     assert np.array_equal(tw.convert(column, "numpy", "float16", nulls="nan"), [1, np.nan], equal_nan=True)
     assert tw.as_tensor(pa.array([True, None]), nulls=False).tolist() == [True, False]

@@ -1,4 +1,3 @@
-import sys
 import weakref
 
 import jax
@@ -217,7 +216,7 @@ def test_jax_dtypes_resolve():
 
 
 def test_a_hand_off_needs_nothing_private_to_jaxlib(monkeypatch):
-    monkeypatch.setattr(sys.modules[type(tw.backend("jax")).__module__], "_JAXLIB", None)
+    monkeypatch.setattr("tensorway.adapters.jax.backend._JAXLIB", None)
     array = placed(VALUES)
     assert address(converted(array, "jax")) == array.ctypes.data
 

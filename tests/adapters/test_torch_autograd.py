@@ -84,6 +84,9 @@ WRITES = {
     "set_data": lambda buffer: tw.as_tensor(buffer).set_data(NEW),
     "set_zero": lambda buffer: tw.Tensor(array=buffer.detach()).set_zero(),
     "a view": lambda buffer: tw.as_tensor(buffer[0]).reshape(2)[1:].set_data([2]),
+    "from_buffer": lambda buffer: tw.Tensor.from_buffer(
+        tw.TensorInfo.create_nd(1, "float32"), buffer
+    ).set_zero(),
     "with an info": lambda buffer: tw.Tensor(tw.as_tensor(NEW).info, buffer).permute([2, 1, 0]).set_zero(),
 }
 
@@ -121,3 +124,33 @@ def test_a_tensor_keeps_no_graph_alive():
     gc.collect()
     assert alive() is None
     assert tensor.tolist() == [1, 1]
+
+
+def test_a_pytorch_tensor_may_hold_its_own_handle():
+    tensor = torch.ones(2)
+    tensor.handle, alive = tw.as_tensor(tensor), weakref.ref(tensor)
+    del tensor
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.parametrize("call", [lambda x: tw.cast(x, "float32"), lambda x: tw.reshape(x, -1)])
+def test_a_call_that_changes_nothing_in_the_example_is_not_traced_as_nothing(call):
+    with pytest.raises(tw.UnsupportedError, match="tracing"):
+        torch.jit.trace(lambda x: call(x) + 1, torch.ones(4))
+
+
+@pytest.mark.parametrize(
+    "share",
+    [
+        lambda x: tw.Tensor.from_buffer(tw.TensorInfo.create_nd(8, "uint8"), x),
+        lambda x: tw.Tensor(tw.TensorInfo.create_nd(8, "uint8"), x),
+        lambda x: tw.Tensor.from_planes([x, bytes(4)], 4, 2, "NV12"),
+    ],
+)
+def test_pytorch_cannot_free_memory_that_a_constructor_shares(share):
+    memory = torch.ones(8, dtype=torch.uint8)
+    tensor = share(memory)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        memory.resize_(10**6)
+    assert tensor.numpy().ravel()[0] == 1

@@ -101,6 +101,7 @@ nb::object make_result(Source& source, const Request& request, const Target& tar
   if (decision.action == Decision::kShare) return to_value(source.view);
   Result result = decision.move ? copy_and_move(source, source.view, request, target, decision)
                                 : copy(source.view, request, decision, as_array ? nullptr : &target, {});
+  if (target.has_obstacles && !result.value) target.backend.attr("check_copy")(result.view);
   return result.value ? result.value : to_value(result.view);
 }
 
@@ -133,7 +134,10 @@ Decision plan(Source& source, const Request& request, const Target& target) {
     source.view = view.with_shape({*view.dtype, view.lengths(), view.traits & kEncodings});
     decision = decide(source, request, target);
   }
-  if (decision.action != Decision::kKeep && decision.action != Decision::kAlias) source.hold();
+  if (decision.action != Decision::kKeep && decision.action != Decision::kAlias)
+    source.hold();
+  else if (request.shape || (request.dtype && !request.for_one_call))
+    source.refuse_if_traced();
   return decision;
 }
 
@@ -174,7 +178,8 @@ View writable(nb::handle value) {
   if (const uint32_t unwritable = view.traits & (kProducerCopy | (kEncodings & ~kUnpacked)))
     refuse(nb::str("; ").attr("join")(callback("reasons_for", view, unwritable)));
   if (view.may_overlap()) refuse("its elements may overlap in memory, as in a broadcast view");
-  source.remember_origin();
+  if (source.importer->target && source.importer->target->hears_writes)
+    source.view.origin = nb::borrow(value);
   return std::move(source.view);
 }
 

@@ -114,7 +114,7 @@ nb::object deliver(nb::handle value, nb::handle backend, bool is_implied) {
   Source source(value);
   Backend to(backend);
   const View& view = source.view;
-  if (is_implied && to.target->falls_back &&
+  if (is_implied && to.target->immutable &&
       !is_true(to.target->backend.attr("holds")(view.dtype->object, shape_of(view))))
     to = Backend(nb::str("numpy"));
   Request request;

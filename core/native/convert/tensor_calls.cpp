@@ -24,6 +24,11 @@ nb::object copy_as(nb::handle source, nb::handle dtype, nb::handle metadata, con
   return hand_off(Source(source), request, tensor_target());
 }
 
+// For memory that is given out unwritten. No stale bytes may leave in gaps, nor pass for loose bools.
+bool must_start_zeroed(const StridedShape& shape) {
+  return shape.mem_size() != static_cast<uint64_t>(shape.nbytes()) || shape.dtype->kind == kernel::kBool;
+}
+
 nb::object empty_like(View like) {
   // A broadcast's strides could not be written to, and an import may have any stride on an axis of length 1.
   const bool senseless =
@@ -31,9 +36,7 @@ nb::object empty_like(View like) {
                                     like.mem_size() > static_cast<uint64_t>(storage_of(like.storage).size));
   StridedShape shape = senseless ? StridedShape(*like.dtype, like.lengths()) : StridedShape(like);
   shape.traits &= ~(kReadOnly | kUnaligned);
-  // Gaps and padding are zeroed, so that no stale bytes leave with them.
-  View view = allocate_like(like, shape,
-                            like.field(kFormat) || shape.mem_size() != static_cast<uint64_t>(shape.nbytes()));
+  View view = allocate_like(like, shape, like.field(kFormat) || must_start_zeroed(shape));
   view.metadata = like.metadata;
   if (!senseless) view.info = like.info;
   return to_tensor(std::move(view));
@@ -43,6 +46,7 @@ nb::object empty(nb::handle lengths, nb::handle dtype, nb::handle device, bool z
   const Integers given = read_integers(lengths, "shape");
   const StridedShape shape(read_dtype(dtype), given);
   const DLDevice where = read_device(device);
+  zeroed |= must_start_zeroed(shape);
   if (where.device_type == kDLCPU) return to_tensor(allocate_view(shape, zeroed));
   return to_tensor(nb::cast<const View&>(
       callback("allocate", shape, nb::none(), device_object(where), nb::none(), zeroed)[1]));

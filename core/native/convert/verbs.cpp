@@ -75,6 +75,7 @@ Request read_request(const Arguments& given) {
       fail("ArgumentError", "will_not_write must be True or False, not {!r}", promise);
     if (promise.is(Py_True)) request.use = Request::kReads;
   }
+  if (given[kNulls]) callback("filler", given[kNulls]);
   if (given[kWhy]) request.copy = Request::kAlways, request.why = given[kWhy];
   if (given[kDType]) request.dtype = &read_dtype(given[kDType]);
   if (given[kDevice]) request.device = read_device(given[kDevice]);
@@ -112,7 +113,8 @@ nb::object with_source(nb::handle value, HeldImporter&& importer, const Argument
 template <typename Function>
 nb::object each_tensor(nb::handle value, Function function) {
   HeldImporter importer(value);
-  if (is_container(value, *importer)) return map_tensors(std::cref(function), value, false);
+  if (is_container(value, *importer, Walking::kWidely))
+    return map_tensors(std::cref(function), value, Walking::kWidely);
   PyObject* x = value.ptr();
   const bool plain = x == Py_None || PyUnicode_CheckExact(x) || PyBool_Check(x) || PyLong_CheckExact(x) ||
                      PyFloat_CheckExact(x) || PyComplex_CheckExact(x);
@@ -253,26 +255,27 @@ void bind_verbs(nb::module_& module) {
       "map_tensors",
       [](nb::handle function, nb::handle value, bool reuses) {
         return map_tensors([function](nb::handle leaf, HeldImporter&&) { return call(function, leaf); },
-                           value, reuses);
+                           value, reuses ? Walking::kReuses : Walking::kCopies);
       },
       nb::arg("function"), nb::arg("value").none(), nb::arg("reuses") = false);
   module.def(
       "describe",
-      [](nb::handle value) {
+      [](nb::handle value, bool keeps) {
         Source source(value);
         source.hold();
+        if (keeps) source.freeze_storage(), source.remember_origin();
         return std::pair(source.view, source.copied ? nb::object(source.copied.attr("reason")) : nb::none());
       },
-      any);
+      nb::arg("value").none(), nb::arg("keeps") = false);
   module.def(
       "read",
-      [](nb::handle value, nb::handle wanted) {
+      [](nb::handle value, nb::handle wanted, bool keeps) {
         Source source(value, wanted.is_none() ? nullptr : &read_dtype(wanted), false);
         load(source);
-        source.remember_origin();
+        if (keeps) source.freeze_storage(), source.remember_origin();
         return std::move(source.view);
       },
-      nb::arg("value").none(), nb::arg("wanted") = nb::none());
+      nb::arg("value").none(), nb::arg("wanted") = nb::none(), nb::arg("keeps") = false);
 }
 
 }  // namespace tw

@@ -29,7 +29,7 @@ struct Place {
 
 class Walk {
  public:
-  Walk(const LeafFunction& function, bool reuses) : function_(function), reuses_(reuses), done_(16) {}
+  Walk(const LeafFunction& function, Walking how) : function_(function), how_(how), done_(16) {}
 
   nb::object visit(nb::handle value, const Place& place) {
     if (is_never_a_tensor(value.ptr())) return nb::borrow(value);
@@ -38,9 +38,10 @@ class Walk {
       fail("ArgumentError", "the containers are nested more than {} deep, or contain themselves", kMaxDepth);
     nb::object result = nb::borrow(value);
     HeldImporter importer(value);
-    if (is_container(value, *importer))
+    if (is_container(value, *importer, how_))
       result = rebuild(value, place);
-    else if (is_tensor(value, *importer))
+    else if (is_tensor(value, *importer) ||
+             (how_ == Walking::kWidely && importer->tabular && is_true(callback("is_column", value))))
       result = apply(value, std::move(importer), place);
     if (place.parent) done_[value.ptr()] = {nb::borrow(value), result};
     return result;
@@ -54,9 +55,8 @@ class Walk {
     } catch (nb::python_error& error) {
       if (!place.parent) throw;
       // A column of text or dates, say, is one more leaf that is no tensor.
-      if (optional && (error.matches(error_class("UnsupportedError")) ||
-                       error.matches(error_class("MissingFrameworkError"))))
-        return nb::borrow(tensor);
+      for (const char* name : {"UnsupportedError", "ArgumentError", "MissingFrameworkError"})
+        if (optional && error.matches(error_class(name))) return nb::borrow(tensor);
       rethrow_at(error, place.in_words());
     }
   }
@@ -82,7 +82,7 @@ class Walk {
       for (Py_ssize_t i = 0; i < PyList_GET_SIZE(children.ptr()); ++i)
         replace({}, i, PyList_GET_ITEM(children.ptr(), i));
     }
-    if (!changed && (reuses_ || PyTuple_Check(given))) return nb::borrow(value);
+    if (!changed && (how_ == Walking::kReuses || PyTuple_Check(given))) return nb::borrow(value);
     if (!exact) return callback("with_children", value, children);
     return PyTuple_CheckExact(given) ? own(PyList_AsTuple(children.ptr())) : children;
   }
@@ -93,19 +93,19 @@ class Walk {
   };
 
   const LeafFunction& function_;
-  const bool reuses_;
+  const Walking how_;
   tsl::robin_pg_map<PyObject*, Done> done_;
 };
 
 }  // namespace
 
-bool is_container(nb::handle value, const Importer& importer) {
+bool is_container(nb::handle value, const Importer& importer, Walking how) {
   if (importer.backend || importer.route.kind != Route::kSteps) return false;
-  return is_exact_container(value.ptr()) || is_true(callback("has_children", value));
+  return is_exact_container(value.ptr()) || is_true(callback("has_children", value, how == Walking::kWidely));
 }
 
-nb::object map_tensors(const LeafFunction& function, nb::handle value, bool reuses) {
-  return Walk(function, reuses).visit(value, {});
+nb::object map_tensors(const LeafFunction& function, nb::handle value, Walking how) {
+  return Walk(function, how).visit(value, {});
 }
 
 }  // namespace tw

@@ -75,7 +75,7 @@ View read_steps(Source& source, const DType* wanted) {
                          : importer.route.pipe(nb::borrow(source.value));
   if (PyCapsule_CheckExact(found.ptr())) return from_capsule(found, owner_of(source));
   if (found.type().is(ndarray_type())) return from_ndarray(found);
-  if (!found.type().is(View::type)) source.copied = found, found = found.attr("view");
+  if (PyTuple_Check(found.ptr())) source.copied = found, found = found.attr("tensor");
   return nb::cast<const View&>(found).live();
 }
 
@@ -112,10 +112,7 @@ void complete(const Importer& importer, nb::handle value, View& view) {
 void take_share(Source& source) {
   const Importer& importer = *source.importer;
   View& view = source.view;
-  // A tracer would record our result as a constant.
-  for (Py_ssize_t i = 1; importer.tracers && i < PyTuple_GET_SIZE(importer.tracers.ptr()); ++i)
-    if (is_true(own(PyObject_CallNoArgs(item(importer.tracers, i).ptr()))))
-      call(item(importer.tracers, 0), source.value);
+  source.refuse_if_traced();
   if (importer.bounds && view.size) {
     const auto size = nb::cast<int64_t>(call(item(importer.bounds, 0), owner_of(source)));
     const auto address = nb::cast<uintptr_t>(call(item(importer.bounds, 1), source.owner));
@@ -127,15 +124,14 @@ void take_share(Source& source) {
 
 }  // namespace
 
-Source::Source(nb::handle value, HeldImporter its_importer, const DType* wanted, bool truncates)
+Source::Source(nb::handle value, HeldImporter its_importer, const DType* wanted, bool casts)
     : value(value), importer(std::move(its_importer)) {
   if (importer->builds) {
-    view =
-        from_ndarray(importer->route.given[0](value, or_none(wanted ? wanted->object : nullptr), truncates));
+    view = from_ndarray(importer->route.given[0](value, or_none(wanted ? wanted->object : nullptr), casts));
     return;
   }
   explaining_failure(*this, [&] {
-    view = read_route(*this, truncates ? wanted : nullptr);
+    view = read_route(*this, casts ? wanted : nullptr);
     complete(*importer, value, view);
     if (view.storage || !on_host(view.device)) take_share(*this);
   });
@@ -160,10 +156,15 @@ void Source::fill() const {
 
 void Source::remember_origin() {
   if (!importer->target || !importer->target->hears_writes) return;
-  // The value itself could keep a graph alive, and a subclass could hold the view in turn.
+  // The value itself could keep a graph alive, or hold the view in turn.
   const Guard guard(*importer);
-  const bool detaches = importer->alias && (importer->guard || holds(importer->is_tracked, value));
-  view.origin = detaches ? call(item(importer->alias, 0), value) : nb::borrow(value);
+  view.origin = importer->alias ? call(item(importer->alias, 0), value) : nb::borrow(value);
+}
+
+void Source::refuse_if_traced() const {
+  const nb::handle hooks = importer->tracers;  // what raises, and then the quick tests
+  for (Py_ssize_t i = 1; hooks && i < PyTuple_GET_SIZE(hooks.ptr()); ++i)
+    if (is_true(own(PyObject_CallNoArgs(item(hooks, i).ptr())))) call(item(hooks, 0), value);
 }
 
 void mark_written(const View& view) {

@@ -5,7 +5,7 @@
 
 namespace tw {
 
-// _native.pyi describes the fields. Any but the route may be null.
+// core/backends/definition.py and _native.pyi describe the fields. Any but the route may be null.
 struct Importer {
   Route route;
   nb::object backend;
@@ -35,11 +35,11 @@ struct Source {
   nb::object copied;  // null, or the Copied that the backend gave in place of a view
   nb::object owner;   // what Importer::owner gave
 
-  // Reads no tensor's data. `wanted` and `truncates` tell how to build an array from Python numbers,
-  // and with `truncates` a table's columns are cast to `wanted`.
-  Source(nb::handle value, HeldImporter importer, const DType* wanted, bool truncates = true);
-  explicit Source(nb::handle value, const DType* wanted = nullptr, bool truncates = true)
-      : Source(value, HeldImporter(value), wanted, truncates) {}
+  // Reads no tensor's data. `wanted` is the dtype that the caller needs, and `casts` says whether it may be
+  // reached by a cast. They tell how to build Python numbers and tables, which are copied in any case.
+  Source(nb::handle value, HeldImporter importer, const DType* wanted, bool casts = true);
+  explicit Source(nb::handle value, const DType* wanted = nullptr, bool casts = true)
+      : Source(value, HeldImporter(value), wanted, casts) {}
 
   bool belongs_to(const Target& target) const { return importer->target == &target; }
   // A value of no backend is answered with a Tensor.
@@ -52,6 +52,8 @@ struct Source {
   // Takes a share of the memory, which the view needs before it is read or given away.
   void hold();
   void fill() const;
+  // A tracer would record our result, or our decision to change nothing, as a constant.
+  void refuse_if_traced() const;
   // Lets the view, which may outlive the call, tell the framework of writes.
   void remember_origin();
   // Keeps the framework from moving or freeing memory that others will now share.
@@ -61,7 +63,7 @@ struct Source {
   nb::object alias(const std::optional<StridedShape>& reshaped) const;
 };
 
-// False for what the walk of a container leaves alone.
+// False for what the walk of a container leaves alone, and for a column.
 bool is_tensor(nb::handle value, const Importer& importer);
 
 // Tells the view's origin, if it has one, that its elements change.

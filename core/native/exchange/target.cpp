@@ -86,7 +86,8 @@ nb::object export_view(const Target& target, View&& view, bool writes) {
   else if (!built_in || target.exporter->route.kind != Route::kView)
     view.device = kCpu;  // to a framework, pinned memory is host memory like any other
   if (built_in) return run_exporter(*target.exporter, std::move(view));
-  return target.backend.attr("adopt")(box<View>(View::type, std::move(view)));
+  if (view.field(kFormat)) view.metadata.reset(), view.info.reset();  // a framework gets the storage
+  return target.backend.attr("adopt")(to_tensor(std::move(view)));
 }
 
 void bind_target(nb::module_& module) {
@@ -98,9 +99,7 @@ void bind_target(nb::module_& module) {
           [](Exporter* self, nb::handle route, nb::handle dtypes, nb::handle owner, nb::handle wrapper) {
             new (self) Exporter{Route(route, true), DTypeSet(dtypes), or_null(owner), or_null(wrapper)};
           },
-          "route"_a, "dtypes"_a, "owner"_a = nb::none(), "wrapper"_a = nb::none())
-      .def("__call__",
-           [](const Exporter& self, View view) { return view.live(), run_exporter(self, std::move(view)); });
+          "route"_a, "dtypes"_a, "owner"_a = nb::none(), "wrapper"_a = nb::none());
   nb::class_<Target>(module, "Target")
       .def(
           "__init__",
@@ -113,7 +112,6 @@ void bind_target(nb::module_& module) {
                               nb::dict(backend.attr("rebuilt")),
                               nb::cast<std::optional<Exporter>>(backend.attr("exporter")),
                               flag("immutable"),
-                              flag("falls_back"),
                               flag("holds_host"),
                               flag("allocates_on_host"),
                               has_obstacles,

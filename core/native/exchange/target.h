@@ -20,7 +20,7 @@ struct Route {
   nb::object pipe(nb::object value) const;
 };
 
-// A built-in way to make a framework's values. _native.pyi describes the fields.
+// core/backends/definition.py describes the fields.
 struct Exporter {
   Route route;
   DTypeSet dtypes;
@@ -34,7 +34,7 @@ struct Target {
   uint32_t refuses;
   nb::dict rebuilt;
   std::optional<Exporter> exporter;
-  bool immutable, falls_back, holds_host, allocates_on_host;
+  bool immutable, holds_host, allocates_on_host;
   bool has_obstacles, has_is_tensor, hears_writes;  // whether those hooks are worth a call
 };
 

@@ -24,7 +24,7 @@ enum Trait : uint32_t {
   kLooseBools = 1 << 11,  // a bool's byte is neither 0 nor 1. Only the planner looks for this
   // No backend lists these two.
   kProducerCopy = 1 << 12,  // the DLPack producer has made a copy already
-  kScattered = 1 << 13,     // only the format may read it, as there may be no memory between its planes
+  kScattered = 1 << 13,     // the strides span gaps between YUV planes, which may not be memory at all
 };
 
 constexpr uint32_t kEncodings = kByteSwapped | kNegated | kConjugated | kUnpacked | kPaired | kLooseBools;

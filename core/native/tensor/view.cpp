@@ -20,8 +20,12 @@ uint8_t any_bits(const uint8_t* first, const Axis* axis, const Axis* end) {
 bool has_loose_bools(const View& view) {
   if (view.dtype->kind != kernel::kBool || !view.size || !on_host(view.device)) return false;
   SmallVector<Axis, 6> axes;
+  int64_t count = 1;
   for (const Axis& axis : view.axes)
-    if (axis.length > 1 && axis.stride) axes.push_back({axis.length, std::abs(axis.stride)});
+    if (axis.length > 1 && axis.stride)
+      axes.push_back({axis.length, std::abs(axis.stride)}), count *= axis.length;
+  // Sliding windows visit each byte many times.
+  if (count > view.high - view.low) axes.resize(1), axes[0] = {view.high - view.low, 1};
   std::sort(axes.begin(), axes.end(), [](Axis a, Axis b) { return a.stride > b.stride; });
   for (size_t n = axes.size(); n > 1 && axes[n - 2].stride == axes[n - 1].length * axes[n - 1].stride; --n) {
     axes[n - 2] = {axes[n - 2].length * axes[n - 1].length, axes[n - 1].stride};

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 
@@ -118,3 +119,50 @@ def test_pandas_needs_no_pyarrow_for_what_numpy_holds():
             print("tensorway[arrow]" in str(error))
     """
     assert run_python(code).split("\n") == ["[[1, 2]]", "True"]
+
+
+def test_a_nan_is_a_null_for_a_dtype_that_has_none():
+    column = pd.Series([1.0, None])
+    for value in (column, column.to_frame()):
+        with pytest.raises(tw.UnsupportedError, match="1 null"):
+            tw.convert(value, "numpy", "int32")
+        with pytest.raises(tw.OutOfRangeError, match="int32 cannot hold"):
+            tw.convert([column], "numpy", "int32", nulls="nan")
+        assert tw.convert(value, "numpy", "int32", nulls=-1).ravel().tolist() == [1, -1]
+
+
+def test_an_index_or_an_extension_array_is_a_column_too():
+    index = pd.Index([2**53 + 1, None], dtype="Int64")
+    assert tw.as_tensor(index, nulls=0).tolist() == [2**53 + 1, 0]
+    assert tw.convert([index], "numpy", nulls=0)[0] is index
+    assert tw.as_tensor(pd.Series([1.0, None]).array, nulls=0).tolist() == [1, 0]
+    with pytest.raises(tw.UnsupportedError, match="codes"):
+        tw.as_tensor(pd.Categorical([10, 20, None]))
+
+
+def test_a_strided_nullable_column_is_shared():
+    values = np.arange(8)
+    column = pd.Series(pd.arrays.IntegerArray(values, np.zeros(8, bool)), copy=False)[::2]
+    assert np.shares_memory(tw.convert(column, "numpy", copy=False), values)
+
+
+def test_objects_may_hold_nan_or_nothing_but_nulls():
+    rows = pd.Series([np.array([1.0, np.nan]), np.array([2.0, 3.0])])
+    assert np.array_equal(tw.convert(rows, "numpy"), [[1, np.nan], [2, 3]], equal_nan=True)
+    assert tw.as_tensor(pd.Series([None, None]), dtype="int8", nulls=3).tolist() == [3, 3]
+
+
+def test_an_index_that_went_through_arrow_is_still_no_column():
+    assert tw.as_tensor(pa.table(pd.DataFrame({"a": [1, 2, 3]}, index=[7, 5, 9]))).tolist() == [[1], [2], [3]]
+
+
+def test_only_convert_takes_the_columns_in_a_container():
+    column, image = pd.Series([1, 2]), np.zeros((1, 2, 2, 3))
+    assert tw.convert([image, column], "torch", layout="NHWC->NCHW")[1] is column
+    assert tw.compare({"w": image, "s": pd.Series(["a"])}, {"w": image, "s": pd.Series(["a"])}).ok
+
+    class Lookup(torch.nn.Module):
+        def forward(self, x, extra):
+            return x + extra["ids"].iloc[1]
+
+    assert tw.Model(Lookup())(np.ones(1), {"ids": column})[0].tolist() == [3]

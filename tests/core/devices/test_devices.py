@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import tensorway as tw
+from tensorway import plugins
 from tensorway.core import _native, frameworks
-from tensorway.core.backends.base import BaseBackend
-from tensorway.core.types import dtypes
 
 from support import capsules
 from support.capsules import Producer
@@ -74,27 +73,26 @@ class Board:
         self.array, self.device = array, device
 
 
-class BoardBackend(BaseBackend):
+class BoardBackend(plugins.BackendDefinition):
     name = "board"
-    dtypes = frozenset(dtypes.ALL)
+    dtypes = plugins.DTYPES
+    refuses = ()
 
     def owns(self, value):
         return isinstance(value, Board)
 
     def devices(self):
-        return [tw.Device("cpu"), tw.Device("ext_dev:5")]
+        return ["cpu", "ext_dev:5"]
 
-    def borrow(self, value):
-        array, where = value.array, (1, 0) if value.device == "cpu" else (12, 5)
-        return _native.wrap(
-            array, array.ctypes.data, array.shape, tw.dtype(array.dtype), array.strides, device=where
-        )
+    def to_tensor(self, value):
+        array = value.array
+        return plugins.borrow(array, array.ctypes.data, array.shape, array.dtype, array.strides, value.device)
 
-    def adopt(self, view):
-        on_host = _native.wrap(view, view.address, view.shape, view.dtype, view.stride)
-        return Board(_native.to_ndarray(on_host), view.device)
+    def from_tensor(self, tensor):
+        on_host = plugins.borrow(tensor, tensor.address, tensor.shape, tensor.dtype, tensor.stride)
+        return Board(on_host.numpy(), tensor.device)
 
-    def transfer(self, value, device):
+    def to_device(self, value, device):
         return Board(value.array.copy(), device)
 
     def assign(self, destination, values):
@@ -103,7 +101,7 @@ class BoardBackend(BaseBackend):
 
 @pytest.fixture
 def _board():
-    frameworks.register(BoardBackend())
+    frameworks.register(plugins.make_backend(BoardBackend()))
     yield
     del frameworks.BACKENDS["board"], _native.targets["board"]
 

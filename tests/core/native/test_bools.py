@@ -93,3 +93,19 @@ def test_a_model_reads_them_as_true(runtime, kind):
     negate = tw.Model(models.unary("Not", shape, bool_, bool_), runtime)
     assert cast(kind(loose())).y.tolist() == [[1, 0, 1], [1, 1, 0]]
     assert stored(negate(kind(loose())).y) == b"\0\1\0\0\0\1"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tw.empty(1000, "bool"),
+        lambda: tw.Tensor(tw.TensorInfo.create_nd(1000, "bool")),
+        lambda: tw.as_tensor(np.ones(1000, bool)).clone(auto_copy=False),
+        lambda: tw.as_tensor(np.ones(1000, bool)).astype("bool", convert=False),
+    ],
+)
+def test_new_bools_can_be_shared_whatever_their_memory_held(make):
+    tw.empty(1000, "uint8").numpy()[:] = 7
+    mask = make()
+    mask.torch(copy=False).fill_(True)
+    assert mask.numpy().all()

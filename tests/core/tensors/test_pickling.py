@@ -126,3 +126,19 @@ def test_the_functions_and_classes_that_format_1_named_still_open():
 def test_a_backend_that_was_used_can_be_pickled(name):
     value = tw.convert(np.ones(2), name)
     assert pickle.loads(pickle.dumps(tw.backend(name))).cast(value, "int8").dtype == "int8"
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [
+        ("numpy", "numpy\nNumpy"),
+        ("torch", "torch.backend\nTorch"),
+        ("jax", "jax\nJax"),
+        ("arrow", "arrow\nArrow"),
+    ],
+)
+def test_a_backend_pickles_and_so_did_those_of_release_0_2(name, stored):
+    backend, value = tw.backend(name), tw.convert(np.ones(2, np.float32), name)
+    assert pickle.loads(pickle.dumps(backend)) is backend
+    old = pickle.loads(f"\x80\2ctensorway.adapters.{stored}Backend\n)\x81.".encode("latin-1"))
+    assert old.to_tensor(old.cast(value, "int8")).tolist() == [1, 1]

@@ -175,7 +175,8 @@ def test_nothing_touches_what_lies_between_separate_planes():
         assert between.tolist() == [*luma, *chroma.flat] == list(range(12))
         assert pickle.loads(pickle.dumps(frame)).tolist() == frame.torch().tolist() == frame.clone().tolist()
         assert bytes(frame.buffer) == b"" and bytes(frame.split_yuv()[1].buffer) == bytes(range(8, 12))
-        for unsafe in (memoryview, tw.Tensor.as_formular, lambda t: t.view(t.info), tw.Tensor.from_following):
+        for unsafe in (memoryview, tw.Tensor.export_data, tw.Tensor.as_formular,
+                       lambda t: t.view(t.info), tw.Tensor.from_following):
             with pytest.raises((tw.TensorwayError, BufferError)):
                 unsafe(frame)
         print("untouched")
