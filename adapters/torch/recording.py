@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tensorway.adapters.torch.backend import BACKEND
 from tensorway.core import _native
 from tensorway.core.exchange.containers import tensors_in
+from tensorway.core.models.recording import Recording
 from tensorway.core.models.runtime import Activation
 
 _Taken = list[tuple[torch.Tensor, int]]
@@ -37,12 +40,28 @@ def _taken(value: object) -> _Taken:
 
 def _ordinary(value: Any) -> Any:
     """Inference tensors do not count their writes, and their clones outside that mode do."""
-    return _native.map_tensors(lambda leaf: leaf.clone() if leaf.is_inference() else leaf, value)
+    return _native.map_tensors(
+        lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) and leaf.is_inference() else leaf, value
+    )
+
+
+def _gain(weight: torch.Tensor | None, variance: torch.Tensor, eps: float) -> torch.Tensor:
+    """What a batch norm multiplies each channel by, and an export folds into the weight before it."""
+    gain: torch.Tensor = (variance + eps).rsqrt()
+    return gain if weight is None else gain * weight
+
+
+def _module_weight(part: Any) -> torch.Tensor | None:
+    if isinstance(part, torch.nn.modules.batchnorm._BatchNorm) and part.running_var is not None:
+        return _gain(part.weight, part.running_var, part.eps)
+    weight: torch.Tensor | None = part._parameters.get("weight")
+    return weight
 
 
 class _Recorder:
     def __init__(self, activations: list[Activation]) -> None:
         self._activations = activations
+        self._asked = activations if isinstance(activations, Recording) else Recording()
         self._known: Any = WeakIdKeyDictionary()
         self._calls: Counter[str] = Counter()
 
@@ -51,13 +70,20 @@ class _Recorder:
         return position if then == writes else None
 
     def add(
-        self, paths: Sequence[str], taken: _Taken, result: object, has_parts: bool, has_weights: bool
-    ) -> None:
+        self,
+        paths: Sequence[str],
+        taken: _Taken,
+        result: object,
+        has_parts: bool,
+        has_weights: bool,
+        weight: Callable[[], torch.Tensor | None],
+    ) -> Any:
+        """Returns the result, with the replacements that were asked for."""
         self._calls[paths[0]] += 1
         call = self._calls[paths[0]]
         source = self._position(*taken[0]) if len(taken) == 1 and not has_parts else None
-        tensors = _dense(result)
-        for index, tensor in enumerate(tensors):
+        replaced = {}
+        for index, tensor in enumerate(_dense(result)):
             writes = _writes(tensor)
             if any(tensor is each and writes == then for each, then in taken):
                 continue  # it computed nothing, as with dropout in evaluation
@@ -65,11 +91,18 @@ class _Recorder:
                 self._activations[position].scopes += paths
                 continue
             name = paths[0] + (f"#{call}" if call > 1 else "") + (f"[{index}]" if index else "")
-            self._known[tensor] = (len(self._activations), writes)
+            going_on = tensor
+            if name in self._asked.replacements:
+                # Not in place: the result may be a view of the module's own weights.
+                given = _native.hand_off(self._asked.replacements.pop(name), BACKEND)
+                going_on = replaced[id(tensor)] = torch.empty_like(tensor).copy_(given)
+            self._known[going_on] = (len(self._activations), _writes(going_on))
+            if self._asked.is_read and (found := weight()) is not None:
+                self._asked.weights[name] = found.detach()
             # A clone, as an in-place activation or residual sum is about to overwrite it.
-            self._activations.append(
-                Activation(name, list(paths), tensor.detach().clone(), source, has_weights)
-            )
+            value = tensor.detach().clone() if self._asked.is_read else None
+            self._activations.append(Activation(name, list(paths), value, source, has_weights))
+        return _native.map_tensors(lambda leaf: replaced.get(id(leaf), leaf), result) if replaced else result
 
 
 def record_modules(
@@ -86,11 +119,13 @@ def record_modules(
         if threading.get_ident() == thread:
             open_calls.setdefault(part, []).append(_taken((args, kwargs)))
 
-    def after(part: torch.nn.Module, args: object, result: object) -> None:
-        if threading.get_ident() == thread:
-            has_parts = next(part.children(), None) is not None
-            has_weights = next(part.parameters(), None) is not None
-            recorder.add(paths[part], open_calls[part].pop(), result, has_parts, has_weights)
+    def after(part: torch.nn.Module, args: object, result: object) -> object:
+        if threading.get_ident() != thread:
+            return result
+        has_parts = next(part.children(), None) is not None
+        has_weights = next(part.parameters(), None) is not None
+        taken = open_calls[part].pop()
+        return recorder.add(paths[part], taken, result, has_parts, has_weights, partial(_module_weight, part))
 
     with ExitStack() as hooks, torch.inference_mode(False), torch.no_grad():
         for part in paths:
@@ -118,9 +153,17 @@ class _Stepper(torch.fx.Interpreter):
         left = [
             path for call, path in _scopes(n).items() if any(call not in _scopes(user) for user in n.users)
         ]
-        if left and isinstance(result, torch.Tensor):
-            self._recorder.add(left[::-1], taken, result, False, len(sources) < len(n.all_input_nodes))
-        return result
+        if not left or not isinstance(result, torch.Tensor):
+            return result
+        has_weights = len(sources) < len(n.all_input_nodes)
+        return self._recorder.add(left[::-1], taken, result, False, has_weights, partial(self._weight, n))
+
+    def _weight(self, node: torch.fx.Node) -> torch.Tensor | None:
+        if node.target is torch.ops.aten.batch_norm.default:
+            _, weight, _, _, variance, _, _, eps, *_ = self.fetch_args_kwargs_from_env(node)[0]
+            return None if variance is None else _gain(weight, variance, eps)
+        stored = (each for each in node.all_input_nodes if each.op == "get_attr")
+        return next((self.env[each] for each in stored if str(each.target).endswith(".weight")), None)
 
 
 def record_graph(module: torch.fx.GraphModule, values: list[Any], activations: list[Activation]) -> Any:

@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any
 
-from tensorway._compare import calls
+from tensorway._compare import calls, halves
 from tensorway._compare.difference import Array, Difference, Tolerance, absent, as_array, measure
-from tensorway._compare.layers import Side, compare_layers
+from tensorway._compare.layers import compare_layers
 from tensorway._compare.report import Report
+from tensorway._compare.sides import Side
 from tensorway._files import formats
 from tensorway._files.contents import Contents, as_path
 from tensorway._model import Model
 from tensorway._names import some
 from tensorway.core import _native
-from tensorway.core.errors import ArgumentError, NoSuchOutputError, TensorwayError, located, type_name
+from tensorway.core.errors import (
+    ArgumentError,
+    DeviceError,
+    NoSuchOutputError,
+    TensorwayError,
+    located,
+    type_name,
+)
 
 __all__ = ["Report", "compare"]
 
@@ -88,8 +97,22 @@ def describe(source: object) -> str:
     return repr(source) if isinstance(source, Model) else f"a {type_name(source)}"
 
 
-def _at_hand(results: object, notes: list[str]) -> Values:
-    return {name: array.view for name, array in calls.arrays(results, notes).items()}
+def as_model(source: Any) -> Model:
+    """A module whose weights are on a GPU runs there."""
+    if isinstance(source, Model):
+        return source
+    try:
+        return Model(source)
+    except DeviceError:
+        weights = getattr(source, "parameters", None)
+        first = next(iter(weights()), None) if callable(weights) else None
+        if first is None or getattr(first, "is_meta", False):
+            raise
+        return Model(source, device=_native.describe(first)[0].device)
+
+
+def _at_hand(arrays: Mapping[str, Array]) -> Values:
+    return {name: array.view for name, array in arrays.items()}
 
 
 def _stored(source: object, notes: list[str]) -> tuple[Values, bool]:
@@ -97,7 +120,7 @@ def _stored(source: object, notes: list[str]) -> tuple[Values, bool]:
     if isinstance(source, str | os.PathLike):
         source = formats.read(as_path(source))
     if not isinstance(source, Contents):
-        return _at_hand(source, notes), not _native.is_container(source)
+        return _at_hand(calls.arrays(source, notes)), not _native.is_container(source)
     if source.left_out:
         notes.append(f"Not tensors, and so not compared: {some(source.left_out)}.")
     entries = source.entries
@@ -145,14 +168,16 @@ def _compare_models(
     wanted: list[str] | None,
 ) -> Report:
     notes: list[str] = []
-    models = [each if isinstance(each, Model) else Model(each) for each in (reference, candidate)]
+    models = [as_model(reference), as_model(candidate)]
     if inputs is None:
         inputs = calls.random_inputs(next(filter(calls.is_declared, models), models[0]))
         notes.append("The inputs were random, with seed 0.")
     sides = list(map(Side, models, calls.share_inputs(models, inputs, notes)))
-    ours, theirs = (
-        _results(role, side, notes) for role, side in zip(("reference", "candidate"), sides, strict=True)
-    )
+    results = []
+    for at, side in enumerate(sides):
+        with _blamed(at):
+            results.append(calls.arrays(calls.call(side.model, side.inputs), notes))
+    ours, theirs = results
 
     pairs = {name: name for name in ours if name in theirs}
     left, right = ([name for name in side if name not in pairs] for side in (ours, theirs))
@@ -162,13 +187,24 @@ def _compare_models(
             notes.append(
                 f"Outputs were paired by position: {', '.join(f'{a} with {pairs[a]}' for a in left)}."
             )
-    report = Report(_differences(ours, theirs, pairs, tolerance, wanted))
+    report = Report(_differences(_at_hand(ours), _at_hand(theirs), pairs, tolerance, wanted))
     if blank := all_nan(report):
         notes.append(f"Nothing but NaN on both sides, which proves nothing: {some(blank)}. Try other inputs.")
+    if tolerance.rtol is None and tolerance.atol is None:
+        failed = (
+            name for name, each in report.outputs.items() if {"values", "nan", "inf"} & {*each.problems}
+        )
+        notes += halves.explain(sides, results, {name: (ours[name], theirs[pairs[name]]) for name in failed})
 
     if layers:
-        found, unmatched = compare_layers(sides[0], sides[1], tolerance)
+        for at, source in enumerate((reference, candidate)):
+            if not isinstance(source, str | os.PathLike):  # a path was loaded just now
+                with _blamed(at):
+                    notes += sides[at].check_file(results[at], tolerance)
+        compared = {name: pairs[name] for name in report.outputs if name in pairs}
+        found, unmatched = compare_layers(sides[0], sides[1], tolerance, compared, notes)
         report = replace(report, layers=tuple(found), unmatched=unmatched)
+        notes += _unlike_the_real_run(report, compared)
         if not found:
             notes.append("No layer could be matched, so only the outputs were compared.")
         elif not report.ok and not report.first_divergence:
@@ -179,9 +215,21 @@ def _compare_models(
     return replace(report, notes=tuple(dict.fromkeys(notes)))
 
 
-def _results(role: str, side: Side, notes: list[str]) -> Values:
+def _unlike_the_real_run(report: Report, pairs: Mapping[str, str]) -> Iterator[str]:
+    """A runtime may choose other kernels for a quantized model while its layers are read."""
+    errors = {each.onnx_name: each.error for each in report.layers if each.effect is not None}
+    for name, other in pairs.items():
+        real, read = report.outputs[name], errors.get(name, errors.get(other))
+        if not real.ok and real.error and read is not None and not 0.5 < read / real.error < 2:
+            yield (
+                f"The error of {name!r} is {real.error:.1e}, but {read:.1e} while layers are read. The "
+                "ranking leaves out what the runtime's own optimizations do."
+            )
+
+
+@contextmanager
+def _blamed(side: int) -> Iterator[None]:
     try:
-        results: dict[str, Any] = calls.call(side.model, side.inputs)
+        yield
     except TensorwayError as error:
-        raise located(error, f"the {role}") from error.__cause__
-    return _at_hand(results, notes)
+        raise located(error, f"the {halves.ROLES[side]}") from error.__cause__

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from tensorway._compare import runners
+from tensorway._compare.copying import fresh as fresh
 from tensorway._compare.difference import Array, as_array
 from tensorway._model import Model
 from tensorway._names import flatten, some
 from tensorway.core import _native
 from tensorway.core.backends.neutral import TENSORS
-from tensorway.core.copy.reasons import Reason
 from tensorway.core.errors import ArgumentError, InputError
 from tensorway.core.types import dtypes
 
-_FRESH = Reason("each model gets its own inputs, as it may write to them", "copy", asked=True)
 _FIRST_LENGTH, _OTHER_LENGTH = 2, 16
 
 
@@ -57,7 +57,7 @@ def is_declared(model: Model) -> bool:
 
 def bind(model: Model, inputs: object) -> dict[Any, Any]:
     """The inputs by the model's names and in its order."""
-    values = model._signature.bind(tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,), {})
+    values = runners.bind(model, tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,))
     return {each.name: values[each.name] for each in model.inputs if each.name in values} | values
 
 
@@ -73,14 +73,14 @@ def share_inputs(models: list[Model], inputs: object, notes: list[str]) -> list[
     if isinstance(inputs, Mapping) and not _accepts(leader, inputs) and _accepts(follower, inputs):
         leader, follower = follower, leader
     values = bind(leader, inputs)
-    leader._signature.check_names(values)
+    runners.check_names(leader, values)
     others = values if _accepts(follower, values) else _translated(values, follower, notes)
     return [values if model is leader else others for model in models]
 
 
 def _accepts(model: Model, values: Mapping[Any, Any]) -> bool:
     try:
-        model._signature.check_names(dict(values))
+        runners.check_names(model, dict(values))
     except InputError:
         return False
     return True
@@ -102,19 +102,9 @@ def _translated(values: dict[Any, Any], model: Model, notes: list[str]) -> dict[
     return values  # the model's own check then names what is missing
 
 
-def fresh(values: dict[Any, Any]) -> dict[Any, Any]:
-    def copy(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OUS":
-            return leaf
-        return _native.hand_off(leaf, _native.backend_of(leaf) or TENSORS, why=_FRESH)
-
-    return {name: _native.map_tensors(copy, value) for name, value in values.items()}
-
-
 def call(model: Model, values: dict[Any, Any]) -> dict[str, Any]:
     """The model's outputs, from inputs that it cannot spoil."""
-    with model._runner.plainly():
-        return dict(model._call(TENSORS, (), fresh(values)).items())
+    return runners.call(model, fresh(values, model.device))
 
 
 def arrays(results: object, notes: list[str]) -> dict[str, Array]:

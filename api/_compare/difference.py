@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -95,6 +95,18 @@ class Layer(Difference):
     """Its `error`, less the largest among the layers that feed it. 0 for a value inside a module."""
     suspects: tuple[str, ...] = ()
     """If it diverges, the unmatched modules that ran before it, nearest first. They may hold the fault."""
+    module: str | None = None
+    """The path of its module, if the model says."""
+    nodes: tuple[str, ...] = ()
+    """The ONNX nodes that compute it. In a quantized model, all those to exclude for it to run in float."""
+    effect: float | None = None
+    """In a quantized model, the `error` at the output if this layer alone were quantized."""
+    weights: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """The `error` of each of its quantized weights, by name."""
+
+    @property
+    def weight_error(self) -> float | None:
+        return max(self.weights.values(), default=None)
 
 
 def as_array(name: str, value: object) -> Array:
@@ -154,6 +166,15 @@ def measure(name: str, a: Array, b: Array, tolerance: Tolerance) -> Difference:
         figures, wrong = _figures(a, b, max(DEFAULTS.get(each, 0.0) for each in kinds if each), tolerance)
     counts = {"values": wrong, "nan": figures["nan_mismatches"], "inf": figures["inf_mismatches"]}
     return replace(found, problems=(*(word for word, count in counts.items() if count), *problems), **figures)
+
+
+def distance(found: Difference) -> float:
+    """Its `error`, or infinity where that leaves something out."""
+    return math.inf if found.error is None or found.nan_mismatches or found.inf_mismatches else found.error
+
+
+def is_float(array: Array) -> bool:
+    return dtype_of(array) in dtypes.FLOATS
 
 
 def _unequal(a: Array, b: Array) -> Array:

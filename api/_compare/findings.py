@@ -29,5 +29,10 @@ class Findings:
 
     @property
     def ranking(self) -> tuple[Layer, ...]:
-        """The layers that add error, those that add most first."""
-        return tuple(sorted((each for each in self.layers if each.growth > 0), key=lambda each: -each.growth))
+        """The layers that add error, worst first: by `effect` in a quantized model, or else by `growth`."""
+        by_effect = any(each.effect is not None for each in self.layers)
+
+        def harm(layer: Layer) -> float:
+            return (layer.effect or 0.0) if by_effect else layer.growth
+
+        return tuple(sorted((each for each in self.layers if harm(each) > 0), key=harm, reverse=True))

@@ -1,30 +1,30 @@
-"""An ONNX model's nodes, the modules that they came from, and the values that they compute."""
+"""An ONNX model's graph, and runs of it that read or replace the values inside."""
 
 from __future__ import annotations
 
 import ast
+import copy
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tensorway._compare import calls
+import numpy as np
+
+from tensorway._compare import calls, runners
 from tensorway._compare.difference import Array, as_array
+from tensorway._compare.topology import Node, Topology
 from tensorway._files import onnx_files
+from tensorway._files.contents import Entry
 from tensorway._model import Model
+from tensorway.core.types import dtypes
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
+_WEIGHT = re.compile(r"(.+)\.(weight|bias)(_Transposed)?(_quantized|_DequantizeLinear_Output|_Q\d)?")
 
-
-@dataclass(frozen=True, slots=True)
-class Node:
-    operator: str
-    inputs: list[str]
-    outputs: list[str]
-    scopes: list[str] | None
-    """The paths of the modules that it lies in, outermost first. None if the exporter did not say."""
+Run = Callable[[Mapping[str, Array], bool], tuple[dict[str, Array], dict[str, Array]]]
+"""Runs a model with some values replaced. It gives the outputs and, if asked, what the replaced ones were."""
 
 
 def _scopes(node: Any, modules: Collection[str]) -> list[str] | None:
@@ -55,70 +55,142 @@ def _scopes(node: Any, modules: Collection[str]) -> list[str] | None:
     return paths
 
 
-class Graph:
+def _module(node: Any, scopes: list[str] | None) -> str | None:
+    """A weight's name tells where a quantizer dropped the marks, or a folded batch norm left its own."""
+    is_folded = node.op_type in ("Conv", "ConvTranspose", "Gemm") and any(
+        each.key == _SCOPES and "batch_norm" in each.value.rpartition(",")[2] for each in node.metadata_props
+    )
+    if not scopes or is_folded:
+        for found in filter(None, map(_WEIGHT.fullmatch, node.input)):
+            return found[1]
+    return scopes[-1] if scopes else None
+
+
+def _node(node: Any, modules: Collection[str]) -> Node:
+    inner = [name for graph in onnx_files.subgraphs(node) for each in graph.node for name in each.input]
+    scopes = _scopes(node, modules)
+    return Node(
+        node.name,
+        node.op_type,
+        [*node.input, *inner],
+        [name for name in node.output if name],
+        scopes,
+        _module(node, scopes),
+        {each.name: each.i for each in node.attribute if each.type == each.INT},
+    )
+
+
+class Graph(Topology[Node]):
     def __init__(self, model: Model, source: str | bytes, modules: Collection[str] = ()) -> None:
         self._model = model
         self._proto = onnx_files.read_model(source if isinstance(source, bytes) else Path(source))
+        graph = self._proto.graph
         self._folder = (
-            None
-            if isinstance(source, bytes)
-            else onnx_files.anchor_external_data(self._proto.graph, Path(source))
+            None if isinstance(source, bytes) else onnx_files.anchor_external_data(graph, Path(source))
         )
-        self.outputs = [each.name for each in self._proto.graph.output]
-        self.nodes = []
-        for node in self._proto.graph.node:
-            inner = [name for g in onnx_files.subgraphs(node) for each in g.node for name in each.input]
-            outputs = [name for name in node.output if name]
-            self.nodes.append(Node(node.op_type, [*node.input, *inner], outputs, _scopes(node, modules)))
-        self.makers = {
-            name: node for node in self.nodes if node.operator != "Constant" for name in node.outputs
-        }
-        """The node that computes each value, in running order."""
-
-    def exits(self) -> dict[str, dict[str, bool]]:
-        """For each module, the values that leave it, and whether that is certain."""
-        users = defaultdict(list)
-        for node in self.nodes:
-            for name in node.inputs:
-                users[name].append(node.scopes)
-        for name in self.outputs:
-            users[name].append([])
-        exits: dict[str, dict[str, bool]] = {}
-        for name, node in self.makers.items():
-            for scope in node.scopes or ():
-                outside = [each for each in users[name] if each is None or scope not in each]
-                values = exits.setdefault(scope, {})
-                if outside:
-                    values[name] = any(each is not None for each in outside)
-        return exits
-
-    def inner_values(self) -> set[str]:
-        """The values that never leave the module that computes them."""
-        exits = self.exits()
-        return {
-            name for name, node in self.makers.items() if node.scopes and name not in exits[node.scopes[-1]]
-        }
-
-    def feeders(self, names: Collection[str]) -> Mapping[str, set[str]]:
-        """For each of these values, the nearest others of them that it is computed from."""
-        nearest: dict[str, set[str]] = {}
-        for node in self.nodes:
-            sources = () if node.operator in ("Shape", "Size") else node.inputs
-            found = set().union(*({each} if each in names else nearest.get(each, ()) for each in sources))
-            nearest.update(dict.fromkeys(node.outputs, found))
-        return {name: nearest[name] for name in names}
-
-    def compute(self, names: Iterable[str], inputs: dict[Any, Any]) -> dict[str, Array]:
-        """Runs a copy of the model that has these values as outputs. Only tensors are returned."""
-        onnx, graph = onnx_files.library(), self._proto.graph
-        present = {each.name for each in graph.output}
-        graph.output.extend(
-            onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names) if name not in present
+        self.weight_types = {each.name: each.data_type for each in graph.initializer}
+        """The ONNX element type of each initializer."""
+        super().__init__(
+            [_node(each, modules) for each in graph.node],
+            [each.name for each in graph.input if each.name not in self.weight_types],
+            [each.name for each in graph.output],
         )
-        model = self._model._on(self._model._runner.with_graph(self._proto.SerializeToString(), self._folder))
-        results = calls.call(model, inputs)
-        return {
-            each.name: as_array(each.name, results[each.name])
-            for each in model.outputs
-            if each.dtype and results[each.name] is not None
-        }
+
+    @cached_property
+    def _stored(self) -> Mapping[str, Entry]:
+        return onnx_files.initializers(self._proto, Path(self._folder or "", "model")).entries
+
+    def value(self, name: str, computed: Mapping[str, Array]) -> Array:
+        """An initializer, or a value that `compute` gave."""
+        return computed[name] if name in computed else as_array(name, self._stored[name].read())
+
+    def load(self, names: Iterable[str] = (), proto: Any = None) -> Model:
+        """A copy of the model that also has these values as outputs."""
+        proto = self._proto if proto is None else proto
+        outputs, count = proto.graph.output, len(self.outputs)
+        wanted = (name for name in dict.fromkeys(names) if name not in self.outputs)
+        outputs.extend(onnx_files.library().ValueInfoProto(name=name) for name in wanted)
+        serialized = proto.SerializeToString()
+        del outputs[count:]
+        return runners.with_graph(self._model, serialized, self._folder)
+
+    def compute(
+        self, names: Iterable[str], inputs: dict[Any, Any], rounded: Collection[str] = ()
+    ) -> dict[str, Array]:
+        """The outputs, and those of these values that are tensors and not initializers.
+
+        `rounded` are those that come from a QuantizeLinear and DequantizeLinear pair.
+        """
+        read = {f"{name} (read)" if name in rounded else name: name for name in names}
+        proto = self._rounding_twice(rounded) if rounded else None
+        model = self.load((name for name in read if name not in self.weight_types), proto)
+        found = _tensors(model, calls.call(model, inputs))
+        return {read.get(name, name): value for name, value in found.items()}
+
+    def _rounding_twice(self, names: Collection[str]) -> Any:
+        """A copy in which each value is read between its own pair and a second one, which changes nothing.
+
+        ONNX Runtime 1.32 uses no integer kernel beside an int8 pair that has one more reader, and the fault
+        may be that kernel's: it saturates on CPUs without VNNI. Max keeps the two pairs from being merged.
+        """
+        helper, proto = onnx_files.library().helper, copy.deepcopy(self._proto)
+        makers = {name: node for node in proto.graph.node for name in node.output}
+        nodes = []
+        for node in proto.graph.node:
+            nodes.append(node)
+            if node.output and (name := node.output[0]) in names:
+                pair = [copy.deepcopy(makers[node.input[0]]), copy.deepcopy(node)]
+                node.output[0], pair[0].input[0] = f"{name} (own)", f"{name} (read)"
+                pair[0].output[0] = pair[1].input[0] = f"{name} (again)"
+                pair[0].name = pair[1].name = ""
+                nodes += [helper.make_node("Max", node.output, pair[0].input[:1]), *pair]
+        del proto.graph.node[:]
+        proto.graph.node.extend(nodes)
+        return proto
+
+    def replacing(self, examples: Mapping[str, Array], inputs: dict[Any, Any]) -> Run:
+        """One copy of the model serves every run: a switch after each value lets an input take its place."""
+        helper, proto = onnx_files.library().helper, copy.deepcopy(self._proto)
+        nodes, idle = [], calls.fresh(inputs, self._model.device)
+        for node in proto.graph.node:
+            nodes.append(node)
+            for at, name in enumerate(node.output):
+                if name in examples:
+                    example, (own, switch, given) = examples[name], _switch_names(name)
+                    node.output[at] = own
+                    nodes.append(helper.make_node("Where", [switch, given, own], [name]))
+                    for label, value in (
+                        (switch, np.array(False)),
+                        (given, np.zeros((1,) * example.ndim, example.dtype)),
+                    ):
+                        element = dtypes.dtype(value.dtype).onnx
+                        proto.graph.input.append(
+                            helper.make_tensor_value_info(label, element, [None] * value.ndim)
+                        )
+                        idle[label] = value
+        del proto.graph.node[:]
+        proto.graph.node.extend(nodes)
+        model = self.load((_switch_names(name)[0] for name in examples), proto)
+
+        def run(replacements: Mapping[str, Array], reads: bool) -> tuple[dict[str, Array], dict[str, Array]]:
+            feeds, owns = dict(idle), {}
+            for name, value in replacements.items():
+                owns[name], switch, given = _switch_names(name)
+                feeds |= {switch: np.array(True), given: value}
+            wanted = [*self.outputs, *(owns.values() if reads else ())]
+            found = _tensors(model, dict(model.run(feeds, wanted, returns="tensorway").items()))
+            return found, {name: found.pop(own) for name, own in owns.items() if reads}
+
+        return run
+
+
+def _switch_names(name: str) -> tuple[str, str, str]:
+    return f"{name} (own)", f"{name} (switch)", f"{name} (given)"
+
+
+def _tensors(model: Model, results: Mapping[str, Any]) -> dict[str, Array]:
+    return {
+        each.name: as_array(each.name, results[each.name])
+        for each in model.outputs
+        if each.dtype and results.get(each.name) is not None
+    }

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorway._compare.difference import Array, Difference, dtype_of
+from tensorway._compare.difference import Array, Difference, distance, is_float
 from tensorway.core.models.runtime import Activation
-from tensorway.core.types import dtypes
 
 Measure = Callable[[Array, Array], Difference]
 
@@ -23,11 +21,7 @@ class Match:
 
 
 def _kind(array: Array) -> object:
-    return array.shape, dtype_of(array) in dtypes.FLOATS
-
-
-def _distance(found: Difference) -> float:
-    return math.inf if found.error is None or found.nan_mismatches or found.inf_mismatches else found.error
+    return array.shape, is_float(array)
 
 
 class Matcher:
@@ -103,9 +97,9 @@ class Matcher:
             ]
             if len(left) == 1 and exits[left[0][0]]:
                 return left[0]
-        best, *others = sorted(trials, key=lambda trial: _distance(trial[2]))
-        distance = _distance(best[2])
-        if exits[best[0]] and distance < 0.25 and all(_distance(each[2]) > 4 * distance for each in others):
+        best, *others = sorted(trials, key=lambda trial: distance(trial[2]))
+        least = distance(best[2])
+        if exits[best[0]] and least < 0.25 and all(distance(each[2]) > 4 * least for each in others):
             return best
         return f"the graph does not say which of its values is the result, and none of {len(names)} agrees"
 
@@ -115,6 +109,6 @@ class Matcher:
         last, found = at, self._measure(self._activations[at].value, value)
         for after in () if found.ok else self._absorbed.get(at, ()):
             other = self._measure(self._activations[after].value, value)
-            if _distance(other) < _distance(found) / 2:
+            if distance(other) < distance(found) / 2:
                 last, found = after, other
         return name, last, found

@@ -80,17 +80,27 @@ def _plot(layers: Sequence[Layer], first: Layer | None) -> str:
         if each is first:
             side = "start" if x(at) < _WIDTH / 2 else "end"
             parts.append(f'<line class="first" x1="{x(at)}" x2="{x(at)}" y1="{_TOP - 8}" y2="{y(low)}"/>')
-            parts.append(
-                f'<text class="bad" x="{x(at)}" y="14" text-anchor="{side}">{_text(each.name)}</text>'
-            )
+            name = _text(each.module or each.name)
+            parts.append(f'<text class="bad" x="{x(at)}" y="14" text-anchor="{side}">{name}</text>')
         parts.append(
             f'<a href="#layer-{at + 1}"><circle{_mark(each.ok)} cx="{x(at)}" cy="{height(each)}" r="3.5">'
-            f"<title>{_text(each.name)}: {wording.number(each.error)}</title></circle></a>"
+            f"<title>{_text(wording.label(each))}: {wording.number(each.error)}</title></circle></a>"
         )
     return (
         f'<div class="scroll"><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Error by layer">'
         f"{''.join(parts)}</svg></div>"
     )
+
+
+def _ranking(worst: Sequence[Layer]) -> list[str]:
+    columns, parts = wording.ranking_columns(worst), ["<h2>Where the error grows</h2>"]
+    if wording.is_by_effect(worst):
+        columns["nodes to exclude"] = lambda layer: ", ".join(layer.nodes)
+        parts = [
+            "<h2>What causes the error</h2>",
+            '<p class="faint">The error at the output if this layer alone were quantized.</p>',
+        ]
+    return [*parts, _table(list(columns), (("", wording.cells(each, columns)) for each in worst))]
 
 
 def render(report: Findings) -> str:
@@ -112,16 +122,16 @@ def render(report: Findings) -> str:
             _plot(report.layers, first),
         ]
         if worst := wording.ranked(report):
-            ranking = (("", wording.ranking_row(each)) for each in worst)
-            parts += ["<h2>Where the error grows</h2>", _table(wording.RANKING_COLUMNS, ranking)]
+            parts += _ranking(worst)
+        columns = wording.layer_columns(report.layers)
         rows = (
             (
                 f' id="layer-{at}"{_mark(each.ok)}',
-                [wording.label(each), str(at), wording.number(each.error), *wording.row(each)[1:]],
+                [wording.label(each, False), str(at), *wording.cells(each, columns), *wording.row(each)[1:]],
             )
             for at, each in enumerate(report.layers, 1)
         )
-        parts += ["<h2>Layers</h2>", _table(("layer", "no.", "error", *wording.COLUMNS), rows)]
+        parts += ["<h2>Layers</h2>", _table(("layer", "no.", *columns, *wording.COLUMNS), rows)]
     if report.unmatched:
         unmatched = (("", each) for each in report.unmatched.items())
         parts += ["<h2>Not matched, and so not compared</h2>", _table(("layer", "why"), unmatched)]

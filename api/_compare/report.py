@@ -15,7 +15,7 @@ from tensorway._files.contents import PathLike, as_path
 from tensorway.core import pickling
 from tensorway.core.errors import ArgumentError
 
-JSON_FORMAT = 1
+JSON_FORMAT = 2
 
 
 @pickling.record
@@ -36,6 +36,7 @@ class Report(Findings):
             "outputs": [_plain(each) for each in self.outputs.values()],
             "first_divergence": first.name if first else None,
             "layers": [_plain(each) for each in self.layers],
+            "ranking": [each.name for each in self.ranking],
             "unmatched": dict(self.unmatched),
             "notes": list(self.notes),
         }
@@ -65,6 +66,8 @@ def _plain(difference: Difference) -> dict[str, Any]:
     def plain(value: object) -> object:
         if isinstance(value, float) and not math.isfinite(value):
             return None  # JSON has no infinity
+        if isinstance(value, dict):
+            return {key: plain(each) for key, each in value.items()}
         return list(value) if isinstance(value, tuple) else value
 
     return {"name": difference.name, "ok": difference.ok} | {

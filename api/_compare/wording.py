@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 
 from tensorway._compare.difference import Difference, Layer
 from tensorway._compare.findings import Findings
 from tensorway._names import counted, printable, some, table
 
 COLUMNS = ("tensor", "max abs", "at", "max rel", "at", "cosine", "outside", "result")
-RANKING_COLUMNS = ("adds most error", "added", "error")
 _MOST_ROWS = 40
 _MOST_RANKED = 10
 
@@ -38,11 +38,36 @@ def _result(found: Difference) -> str:
     return ", ".join([*([words[each] for each in found.problems] or ["ok"]), *shared])
 
 
-def label(found: Difference) -> str:
-    fused = found.fused if isinstance(found, Layer) else ()
-    suspects = found.suspects if isinstance(found, Layer) else ()
-    text = found.name + (f" (fused with {', '.join(fused)})" if fused else "")
-    return text + (f", or an unmatched layer before it: {some(suspects, 5)}" if suspects else "")
+def _other_path(layer: Layer) -> str:
+    """Its module's path, unless its name already is that."""
+    is_named = layer.module is None or re.fullmatch(rf"{re.escape(layer.module)}(#\d+)?(\[\d+])?", layer.name)
+    return "" if is_named else layer.module or ""
+
+
+def label(layer: Layer, with_module: bool = True) -> str:
+    text = layer.name + (f" in {layer.module}" if with_module and _other_path(layer) else "")
+    text += f" (fused with {', '.join(layer.fused)})" if layer.fused else ""
+    return text + (f", or an unmatched layer before it: {some(layer.suspects, 5)}" if layer.suspects else "")
+
+
+Columns = dict[str, Callable[[Layer], str]]
+
+
+def layer_columns(layers: Sequence[Layer]) -> Columns:
+    """Those that have something to say about these layers."""
+    columns: Columns = {}
+    if any(map(_other_path, layers)):
+        columns["module"] = lambda layer: layer.module or "-"
+    if is_by_effect(layers):
+        columns["at the output"] = lambda layer: number(layer.effect)
+    columns["error"] = lambda layer: number(layer.error)
+    if any(each.weights for each in layers):
+        columns["weight error"] = lambda layer: number(layer.weight_error)
+    return columns
+
+
+def is_by_effect(layers: Sequence[Layer]) -> bool:
+    return any(each.effect is not None for each in layers)
 
 
 def row(found: Difference) -> list[str]:
@@ -66,8 +91,21 @@ def ranked(report: Findings) -> Sequence[Layer]:
     return () if report.ok else report.ranking[:_MOST_RANKED]
 
 
-def ranking_row(layer: Layer) -> list[str]:
-    return [layer.name, number(layer.growth), number(layer.error)]
+def ranking_columns(layers: Sequence[Layer]) -> Columns:
+    columns = layer_columns(layers)
+    if is_by_effect(layers):
+        return {"causes most error": lambda layer: layer.name, **columns}
+    error = columns.pop("error")
+    return {
+        "adds most error": lambda layer: layer.name,
+        **columns,
+        "added": lambda layer: number(layer.growth),
+        "error": error,
+    }
+
+
+def cells(layer: Layer, columns: Columns) -> list[str]:
+    return [cell(layer) for cell in columns.values()]
 
 
 def verdict(report: Findings) -> str:
@@ -90,7 +128,10 @@ def text(report: Findings) -> str:
     if first := report.first_divergence:
         lines += ["", f"First divergence: {label(first)}", *table(("layer", *COLUMNS), [row(first)])]
     if worst := ranked(report):
-        lines += ["", *table(RANKING_COLUMNS, map(ranking_row, worst))]
+        columns = ranking_columns(worst)
+        lines += ["", *table(list(columns), (cells(each, columns) for each in worst))]
+        if is_by_effect(worst):
+            lines.append("To run a layer in float, give its .nodes to the quantizer as nodes_to_exclude.")
     lines.append("")
     if report.unmatched:
         lines.append(f"Layers not matched, and so not compared: {some(report.unmatched, 3)}")

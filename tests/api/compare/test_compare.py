@@ -172,14 +172,32 @@ def test_a_comparison_that_makes_no_sense_is_refused(arguments, keywords, words)
         tw.compare(*arguments, **keywords)
 
 
-def test_the_json_report_keeps_its_first_format():
-    report = tw.compare({"x": np.int64([3, 4])}, {"x": np.int64([3, 9])})
-    report.save("r.JSON")
-    stored = json.loads((Path(__file__).parent / "stored/report-1.json").read_text())
+def stored_report(version):
+    return json.loads((Path(__file__).parent / f"stored/report-{version}.json").read_text())
+
+
+def rounded(tree):
+    return json.loads(json.dumps(tree), parse_float=lambda text: round(float(text), 5))
+
+
+def test_a_reader_of_the_first_json_format_finds_every_field_unchanged():
+    tw.compare({"x": np.int64([3, 4])}, {"x": np.int64([3, 9])}).save("r.JSON")
     saved = json.loads(Path("r.JSON").read_text())
-    stored["outputs"][0]["cosine"] = pytest.approx(stored["outputs"][0]["cosine"])
-    assert saved == stored
+    assert rounded(saved) == rounded(stored_report(1)) | {"format": 2, "ranking": []}
+
+
+def test_the_json_report_keeps_its_second_format():
+    def scaled(nodes, **weights):
+        weights = [onnx.numpy_helper.from_array(value, name) for name, value in weights.items()]
+        nodes = [*nodes, models.node("Mul", ["x", "w"], ["y"], name="/gain/Mul")]
+        return models.model(nodes, [models.tensor("x", [2])], [models.tensor("y", [2])], weights)
+
+    restore = models.node("DequantizeLinear", ["stored", "step"], ["w"])
+    lossy = scaled([restore], stored=np.int8([3, 5]), step=np.float32(1))
+    report = tw.compare(scaled([], w=np.float32([3, 4])), lossy, np.float32([1, 1]), layers=True)
+    assert rounded(report.to_dict()) == rounded(stored_report(2))
     assert pickle.loads(pickle.dumps(report)) == report
+    assert len({*report.layers}) == 1
 
 
 class Page(HTMLParser):

@@ -143,3 +143,37 @@ def test_one_model_under_two_settings_keeps_each_and_its_saved_graph(export):
     assert report.ok
     assert len(report.layers) == sum(node.op_type != "Constant" for node in onnx.load(export).graph.node)
     assert len(onnx.load("tuned.onnx", load_external_data=False).graph.output) == 1
+
+
+def test_layers_know_their_module_and_their_nodes(export):
+    first = next(node for node in onnx.load(export).graph.node if node.op_type == "Conv")
+    for reference in (network(), export):
+        layers = tw.compare(reference, export, image(), layers=True).layers
+        assert (layers[0].module, layers[0].nodes, layers[0].effect) == ("stem", (first.name,), None)
+        assert {*WEIGHTED, "blocks.0.relu"} <= {each.module for each in layers}
+
+
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize(
+    "opened", [tw.Model, onnxruntime.InferenceSession, lambda path: tw.Model(path, runtime="openvino")]
+)
+def test_a_model_whose_file_was_overwritten_is_not_compared_with_itself(opened, external):
+    def save(number):
+        for name in os.listdir():  # onnx adds to a data file that exists
+            os.remove(name)
+        model = chain(("Mul", "a", number), ("Mul", "y", 3))
+        onnx.save(model, "m.onnx", save_as_external_data=external, location="m.data")
+
+    save(2)
+    loaded = opened("m.onnx")
+    save(2)
+    assert len(tw.compare(loaded, "m.onnx", layers=True).notes) == 1  # about the random inputs
+    save(2.000001)
+    assert "If it was overwritten" in str(tw.compare(loaded, "m.onnx", layers=True))
+    save(5)
+    assert not tw.compare(loaded, "m.onnx").ok
+    with pytest.raises(tw.ModelError, match=r"the reference: .*m\.onnx.*no longer the model that was loaded"):
+        tw.compare(loaded, "m.onnx", layers=True)
+    os.remove("m.onnx")
+    with pytest.raises(tw.ModelError, match=r"the candidate: .*no longer the model that was loaded"):
+        tw.compare(chain(("Mul", "y", 6)), loaded, layers=True)
