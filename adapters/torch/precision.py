@@ -13,8 +13,8 @@ _LOCK = threading.Lock()
 _UNDO = ExitStack()
 _users = 0
 
-_PARENTS = (("generic", "all"), ("cuda", "all"), ("mkldnn", "all"))
-_OPERATIONS = tuple((backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn"))
+_CUDNN = (("cuda", "conv"), ("cuda", "rnn"))
+_OTHERS = (("cuda", "matmul"), ("mkldnn", "matmul"), ("mkldnn", "conv"), ("mkldnn", "rnn"))
 
 
 @contextmanager
@@ -39,20 +39,31 @@ def _switch_off(undo: ExitStack) -> None:
     undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
 
-    # PyTorch 2.9 added a setting for each operation, and reading an older one raises if the two disagree.
-    older: list[tuple[Any, object, object]] = []
-    for read, write, full in (
+    # Newer releases add a setting for each operation, and reading an older one raises if the two disagree.
+    operations = _operations() if hasattr(torch.backends, "fp32_precision") else {}
+    for (backend, op), before in operations.items():
+        undo.callback(native._set_fp32_precision_setter, backend, op, before)
+    older: list[tuple[Any, Any, object]] = [
         (native._get_cudnn_allow_tf32, native._set_cudnn_allow_tf32, False),
         (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
-    ):
+    ]
+    for read, write, full in older:
         with suppress(RuntimeError):
-            older.append((write, read(), full))
-    if hasattr(torch.backends, "fp32_precision"):
-        get, put = native._get_fp32_precision_getter, native._set_fp32_precision_setter
-        # An unset one reads as its parent, so the parents are cleared first.
-        for backend, op in (*_PARENTS, *_OPERATIONS):
-            undo.callback(put, backend, op, get(backend, op))
-            put(backend, op, "none")
-    for write, before, full in older:
-        undo.callback(write, before)
-        write(full)
+            if (was := read()) != full:
+                undo.callback(write, was)
+                write(full)
+    for backend, op in operations:
+        native._set_fp32_precision_setter(backend, op, "ieee")
+
+
+def _operations() -> dict[tuple[str, str], str]:
+    """The settings to change, and their own values."""
+    native: Any = torch._C
+    get, put = native._get_fp32_precision_getter, native._set_fp32_precision_setter
+    # In PyTorch 2.13 cuDNN's start as "follow the parent, or else TF32", which cannot be set again.
+    wanted = [*_OTHERS, *(each for each in _CUDNN if get(*each) == "tf32")]
+    with ExitStack() as parents:  # an unset one reads as its parent
+        for backend in ("generic", "cuda", "mkldnn"):
+            parents.callback(put, backend, "all", get(backend, "all"))
+            put(backend, "all", "none")
+        return {each: get(*each) for each in wanted}

@@ -51,7 +51,8 @@ def compare(
     reference, candidate: Models or their sources; or dicts of tensors, tensors, or tensor files.
     inputs: a mapping by name, a list or tuple by position, or the only input. Seeded random ones by default.
     rtol, atol: an element passes within atol + rtol * |reference|. The defaults depend on the dtype.
-    layers: also compare every layer, and name the first that diverges.
+    layers: also compare every layer, and name the first that diverges. A quantized model's layers are
+        ranked by the error that each causes at the output.
     outputs: compare only these, by the reference's names.
     check_dtype: False lets two dtypes differ. The coarser one's tolerance applies either way.
     """

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -15,7 +14,7 @@ from tensorway._compare.graph import Graph, Run
 from tensorway._compare.modules import Matcher, Measure
 from tensorway._compare.quantized import Quantized, is_quantized
 from tensorway._compare.sides import Side as Side
-from tensorway._compare.topology import Node, Topology
+from tensorway._compare.topology import Topology, same_value
 from tensorway.core.errors import ModelError, gist
 from tensorway.core.models.recording import Recording
 
@@ -165,23 +164,12 @@ def _quantized_layers(
     ]
 
 
-def _same_value(name: str, a: Node, b: Node) -> bool:
-    """Exporters number their values, so in two exports one name can mean different things."""
-    if (
-        a.scopes
-        and b.scopes
-        and not (a.scopes[-1].endswith(b.scopes[-1]) or b.scopes[-1].endswith(a.scopes[-1]))
-    ):
-        return False
-    return a.operator == b.operator or not re.fullmatch(r"(val_|onnx::\w+_|input\.)?\d+", name)
-
-
 def _by_value(
     ours: Graph, our_inputs: dict[Any, Any], theirs: Graph, their_inputs: dict[Any, Any], measure: Measure
 ) -> Found:
     unmatched = _one_sided(ours.makers, theirs.makers)
     for name, node in ours.makers.items():
-        if name not in unmatched and not _same_value(name, node, theirs.makers[name]):
+        if name not in unmatched and not same_value(name, node, theirs.makers[name]):
             unmatched[name] = "the name is used for another value in the candidate"
     names = [name for name in ours.makers if name not in unmatched]
     a, b = ours.compute(names, our_inputs), theirs.compute(names, their_inputs)

@@ -22,6 +22,7 @@ table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabula
 th, td { text-align: left; padding: .25rem 1rem .25rem 0; border-bottom: 1px solid var(--rule) }
 th, td { white-space: nowrap } td:first-child, code { font-family: ui-monospace, monospace }
 td:first-child { white-space: normal; overflow-wrap: anywhere; min-width: 16rem }
+.nodes td:last-child { white-space: normal; min-width: 16rem }
 svg { width: 100%; min-width: 40rem } svg text { font-size: 12px; fill: var(--faint) }
 svg line, polyline { stroke: var(--rule); fill: none } circle { fill: var(--ok) }
 svg .bad { fill: var(--bad) } line.first { stroke: var(--bad); stroke-dasharray: 4 }
@@ -94,13 +95,15 @@ def _plot(layers: Sequence[Layer], first: Layer | None) -> str:
 
 def _ranking(worst: Sequence[Layer]) -> list[str]:
     columns, parts = wording.ranking_columns(worst), ["<h2>Where the error grows</h2>"]
+    mark = ""
     if wording.is_by_effect(worst):
+        mark = ' class="nodes"'
         columns["nodes to exclude"] = lambda layer: ", ".join(layer.nodes)
         parts = [
             "<h2>What causes the error</h2>",
             '<p class="faint">The error at the output if this layer alone were quantized.</p>',
         ]
-    return [*parts, _table(list(columns), (("", wording.cells(each, columns)) for each in worst))]
+    return [*parts, _table(list(columns), ((mark, wording.cells(each, columns)) for each in worst))]
 
 
 def render(report: Findings) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from tensorway._compare.difference import Array, as_array, is_float
 from tensorway._compare.effects import error
 from tensorway._compare.graph import Graph
 from tensorway._compare.quantized import ACTIVATIONS, Quantized, Step
+from tensorway._compare.topology import Node, same_value
 from tensorway.core.models.recording import Recording
 
 _SAMPLES = 4096
@@ -40,6 +41,11 @@ class Pairing:
     unmatched: dict[str, str]
 
 
+def _is_alike(node: Node, step: Step) -> bool:
+    """Dynamic quantization turns a Gemm into a MatMul."""
+    return node.operator == step.operator or (node.operator, step.operator) == ("Gemm", "MatMul")
+
+
 def with_graph(
     graph: Graph, inputs: dict[Any, Any], quantized: Quantized, computed: Mapping[str, Array]
 ) -> Pairing:
@@ -55,14 +61,16 @@ def with_graph(
             if first.inputs[0] in quantized.makers or first.inputs[0] not in graph.makers:
                 break
             names.insert(0, first.inputs[0])
-        pairs.append(Pair(names, names[-1], value, graph.makers[names[0]].module))
+        node, step = graph.makers[names[0]], quantized.makers[value]
+        if same_value(value, node, replace(step, operator=node.operator) if _is_alike(node, step) else step):
+            pairs.append(Pair(names, names[-1], value, node.module))
     order = {name: at for at, name in enumerate(graph.makers)}
     pairs.sort(key=lambda pair: order[pair.compared])
 
     weights = []
     for pair in pairs:
         node, step = graph.makers[pair.names[0]], quantized.makers[pair.value]
-        if node.operator == step.operator or (node.operator, step.operator) == ("Gemm", "MatMul"):
+        if _is_alike(node, step):
             is_turned = step.operator == "LSTM" or node.integers.get("transB", 0) != step.integers.get(
                 "transB", 0
             )

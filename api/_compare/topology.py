@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,17 @@ class Node:
     module: str | None
     integers: Mapping[str, int] = field(default_factory=dict)
     """Its integer attributes."""
+
+
+def same_value(name: str, a: Node, b: Node) -> bool:
+    """Exporters number their values, so in two exports one name can mean different things."""
+    if (
+        a.scopes
+        and b.scopes
+        and not (a.scopes[-1].endswith(b.scopes[-1]) or b.scopes[-1].endswith(a.scopes[-1]))
+    ):
+        return False
+    return a.operator == b.operator or not re.fullmatch(r"(val_|onnx::\w+_|input\.)?\d+", name)
 
 
 AnyNode = TypeVar("AnyNode", bound=Node)

@@ -41,7 +41,8 @@ class Watcher(torch.nn.Module):
         return x.reshape(2)
 
 for setting in (
-    "pass",
+    "b.fp32_precision = 'ieee'",
+    "b.fp32_precision = 'none'; assert b.cudnn.allow_tf32",
     "torch.set_float32_matmul_precision('medium')",
     "b.cudnn.allow_tf32 = False",
     "torch.set_float32_matmul_precision('highest'); b.cuda.matmul.fp32_precision = 'none'",
@@ -56,7 +57,8 @@ for setting in (
         pass
     assert len(seen) == 5 and state() == before, (setting, before, state())
     for each in seen:
-        assert set(each[0]) <= {"none", "ieee"} and each[1] == [False, False, "highest"], (setting, each)
+        assert set(each[0]) <= {"none", "ieee"} and each[1][1:] == [False, "highest"], (setting, each)
+        assert each[1][0] is False or before[1][0] is None, "a model can no longer read allow_tf32"
 b.fp32_precision = "ieee"
 assert b.cuda.matmul.fp32_precision == "ieee", "it no longer follows its parent"
 """

@@ -228,6 +228,22 @@ def test_an_error_that_never_reaches_the_output_ranks_below_one_that_does():
     )
 
 
+def test_a_numbered_name_from_another_export_is_not_paired():
+    def graph(*nodes):
+        step = [numpy_helper.from_array(np.float32(0.01), "step")]
+        nodes = [*nodes, models.node("Neg", nodes[-1].output, ["y"])]
+        return models.model(nodes, [models.tensor("x", [9])], [models.tensor("y", [9])], step)
+
+    exact = graph(models.node("Neg", ["x"], ["val_1"]), models.node("Abs", ["val_1"], ["size"]))
+    lossy = graph(
+        models.node("Abs", ["x"], ["val_1"]),
+        models.node("QuantizeLinear", ["val_1", "step"], ["q"]),
+        models.node("DequantizeLinear", ["q", "step"], ["dq"]),
+    )
+    report = tw.compare(exact, lossy, layers=True)
+    assert ([each.name for each in report.layers], list(report.unmatched)) == (["y"], ["val_1", "size"])
+
+
 def floats_as_loaded(model):
     """The weights that float products still take once ONNX Runtime has optimized the model."""
     options = onnxruntime.SessionOptions()

@@ -3,10 +3,12 @@
 import runpy
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
+from onnxruntime import quantization
 
 import tensorway as tw
 
@@ -83,6 +85,37 @@ def test_a_fault_of_one_percent_is_named(exported, which):
     module, path, inputs, faults = exported
     report = tw.compare(with_fault(module, faults[which], 0.01), path, inputs, layers=True)
     assert report.first_divergence.name == faults[which]
+
+
+@pytest.mark.parametrize("exported", [resnet], indirect=True)
+def test_excluding_the_top_five_of_resnet_beats_excluding_its_first_five_convolutions(exported):
+    images = np.random.default_rng(0).standard_normal((7, 3, 224, 224), np.float32)
+    path = exported[1]
+    exact = tw.Model(path, options={"intra_op_num_threads": 1})
+
+    class Reader(quantization.CalibrationDataReader):
+        batches = iter({"pixel_values": each[None]} for each in images[:4])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    def quantized(exclude=()):
+        quantization.quantize_static(
+            path, "int8.onnx", Reader(), nodes_to_exclude=list(exclude), calibration_cache_path="ranges.json"
+        )
+        return "int8.onnx"
+
+    report = tw.compare(exact, quantized(), images[4:5], layers=True)
+    nodes = onnx.load(path, load_external_data=False).graph.node
+    products = [each for each in nodes if each.op_type in ("Conv", "Gemm")]
+    assert [each.name for each in report.layers if each.weights] == [each.output[0] for each in products]
+    assert not report.unmatched
+    assert all(each.module.endswith("convolution") for each in report.ranking[:5])
+    ours, theirs = (
+        tw.compare(exact, quantized(names), images[5:]).outputs["logits"].error
+        for names in ([n for each in report.ranking[:5] for n in each.nodes], [e.name for e in products[:5]])
+    )
+    assert ours < theirs
 
 
 def test_a_published_export_matches_its_module():
