@@ -86,7 +86,7 @@ def _from_blocks(stored: Array, scale: Array, zero: Array | None, settings: Mapp
 
     def unpacked(packed: Array) -> Array:
         fields = packed.reshape(columns, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
-        return (fields & (2**bits - 1)).reshape(columns, -1)
+        return np.asarray((fields & (2**bits - 1)).reshape(columns, -1))
 
     block = np.arange(settings["K"]) // settings["block_size"]
     middle = (
