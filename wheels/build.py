@@ -11,6 +11,7 @@ import sys
 import tarfile
 import tempfile
 import time
+import zipfile
 from pathlib import Path
 
 import targets
@@ -83,6 +84,11 @@ def build_wheel(target: Target, sdist: Path) -> Path:
     with tempfile.TemporaryDirectory() as folder, tarfile.open(sdist) as archive:
         archive.extractall(folder, filter="data")
         wheel = build("--wheel", next(Path(folder).iterdir()), variables)
+    with zipfile.ZipFile(wheel) as archive:
+        module = archive.read(f"tensorway/core/_native{variables['SETUPTOOLS_EXT_SUFFIX']}")
+    if not module.startswith(target.platform.magic):
+        wheel.unlink()
+        sys.exit(f"The module for {target.name} is not a library of that platform: it starts {module[:8]!r}")
     if target.platform in (LINUX, ARM):
         audit(wheel, target.platform)
     return wheel

@@ -105,7 +105,7 @@ def passes(python: Interpreter, left_out: set[str], tests: list[str]) -> bool:
         return False
     modules = " ".join(sorted(MODULES.get(name, name) for name in left_out))
     print(f"Left out: {modules}", flush=True)
-    pytest = ["-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "support.left_out", *tests]
+    pytest = ["-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "left_out", *tests]
     return python.call(*pytest, cwd=ROOT, TENSORWAY_LEFT_OUT=modules) == 0
 
 

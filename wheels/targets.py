@@ -21,6 +21,7 @@ class Platform:
     tag: str
     conda: str
     suffix: str  # of an extension module, with {} for Python's version
+    magic: bytes  # with which such a module starts
     triple: str  # as its compiler names it
     also_installs: tuple[str, ...] = ()  # the other tags that its dependencies' wheels have
 
@@ -31,6 +32,7 @@ def _manylinux(cpu: str, conda: str) -> Platform:
         f"manylinux_{GLIBC.replace('.', '_')}_{cpu}",
         conda,
         f".cpython-{{}}-{cpu}-linux-gnu.so",
+        b"\x7fELF",
         f"{cpu}-conda-linux-gnu",
         (*older, f"manylinux2014_{cpu}"),
     )
@@ -38,8 +40,10 @@ def _manylinux(cpu: str, conda: str) -> Platform:
 
 LINUX = _manylinux("x86_64", "linux-64")
 ARM = _manylinux("aarch64", "linux-aarch64")
-WINDOWS = Platform("win_amd64", "win-64", ".cp{}-win_amd64.pyd", "x86_64-windows-gnu")
-MACOS = Platform("macosx_11_0_arm64", "osx-arm64", ".cpython-{}-darwin.so", "aarch64-macos.11.0")
+WINDOWS = Platform("win_amd64", "win-64", ".cp{}-win_amd64.pyd", b"MZ", "x86_64-windows-gnu")
+MACOS = Platform(
+    "macosx_11_0_arm64", "osx-arm64", ".cpython-{}-darwin.so", b"\xcf\xfa\xed\xfe\x0c", "aarch64-macos.11.0"
+)
 
 
 @dataclass(frozen=True)
