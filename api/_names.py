@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tensorway.core import _native
@@ -19,30 +19,43 @@ _PLAIN = {bool, int, float, complex, str, bytes, type(None)}
 def flatten(tree: object, root: str = "") -> dict[str, Any]:
     """Every leaf by its dotted name. A list of plain values is one leaf."""
     leaves: dict[str, Any] = {}
-    plain: dict[int, bool] = {}
+    plain: dict[int, tuple[bool, object]] = {}  # each list is held, so that its id cannot be reused
     visited = 0
-
-    def visit(value: Any, name: str | None, depth: int) -> None:
-        nonlocal visited
-        visited += 1 + len(name or "") // 1000  # shared keys make long names for nothing, too
-        if depth > _native.MAX_DEPTH:
-            raise ArgumentError(
-                f"the containers are nested more than {_native.MAX_DEPTH} deep, or contain themselves"
-            )
-        if visited > MAX_VALUES:
-            raise ArgumentError(f"the containers unfold into more than {MAX_VALUES:,} values")
-        if isinstance(value, list | tuple) and id(value) not in plain:
-            plain[id(value)] = _PLAIN.issuperset(map(type, value))
-        if _native.is_container(value) and not plain.get(id(value)):
-            for key, item in _items(value):
-                visit(item, str(key) if name is None else f"{name}.{key}", depth + 1)
-        elif (label := root if name is None else name) in leaves:
-            raise ArgumentError(f"two values would both be named {label!r}")
-        else:
+    # Not by recursion, which would depend on how much of the stack the caller has left.
+    stack: list[Iterator[tuple[str | None, Any]]] = [iter([(None, tree)])]
+    while stack:
+        for name, value in stack[-1]:
+            visited += 1 + len(name or "") // 1000  # shared keys make long names for nothing, too
+            if len(stack) > _native.MAX_DEPTH + 1:
+                raise ArgumentError(
+                    f"the containers are nested more than {_native.MAX_DEPTH} deep, or contain themselves"
+                )
+            check_count(visited)
+            is_sequence = isinstance(value, list | tuple)
+            if is_sequence and id(value) not in plain:
+                plain[id(value)] = _PLAIN.issuperset(map(type, value)), value
+            if _native.is_container(value) and not (is_sequence and plain[id(value)][0]):
+                stack.append(_children(name, value))
+                break
+            if (label := root if name is None else name) in leaves:
+                raise ArgumentError(f"two values would both be named {label!r}")
             leaves[label] = value
-
-    visit(tree, None, 0)
+        else:
+            stack.pop()
     return leaves
+
+
+def check_count(values: float) -> None:
+    if values > MAX_VALUES:
+        raise ArgumentError(f"the containers unfold into more than {MAX_VALUES:,} values")
+
+
+def dotted(name: str | None, key: object) -> str:
+    return str(key) if name is None else f"{name}.{key}"
+
+
+def _children(name: str | None, value: Any) -> Iterator[tuple[str, Any]]:
+    return ((dotted(name, key), item) for key, item in _items(value))
 
 
 def _items(value: Any) -> Iterable[tuple[object, Any]]:

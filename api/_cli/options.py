@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import click
 from tensorway._compare import calls
 from tensorway._files import formats
 from tensorway._files.contents import Contents
+from tensorway._files.selection import Selection
 from tensorway._model import Model
 from tensorway._names import some
 from tensorway.core.errors import ArgumentError, InputError, TensorwayError
@@ -40,6 +42,47 @@ def _lengths(context: click.Context, option: click.Parameter, texts: Sequence[st
             raise click.BadParameter(f"write a name and a length, as in batch=4, not {text!r}")
         lengths[found[1]] = int(found[2])
     return lengths
+
+
+def _renames(
+    context: click.Context, option: click.Parameter, texts: Sequence[str]
+) -> list[tuple[re.Pattern[str], str]]:
+    rules = []
+    for text in texts:
+        expression, _, replacement = text.rpartition("=")  # the last, as a lookahead has one too
+        if not expression:
+            raise click.BadParameter(
+                f"write a regular expression and new text, as in '^module\\.=', not {text!r}"
+            )
+        try:
+            pattern = re.compile(expression)
+            pattern.sub(replacement, "")  # checks the groups that it names
+        except (re.error, IndexError) as error:
+            raise click.BadParameter(f"{text!r}: {error}") from None
+        rules.append((pattern, replacement))
+    return rules
+
+
+def selecting(command: Callable[..., None]) -> Callable[..., None]:
+    """The options that choose and name tensors. The command gets them as one `selection`."""
+
+    @click.option(
+        "--select", metavar="NAME", help="Take one subtree, such as state_dict, without its prefix."
+    )
+    @click.option("--include", metavar="GLOB", multiple=True, help="Take only the names that match.")
+    @click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out the names that match.")
+    @click.option(
+        "--rename",
+        metavar="REGEX=TEXT",
+        multiple=True,
+        callback=_renames,
+        help="Replace a part of the names.",
+    )
+    @wraps(command)
+    def with_selection(select: str | None, include: Any, exclude: Any, rename: Any, **others: Any) -> None:
+        command(selection=Selection(select, include, exclude, rename), **others)
+
+    return with_selection
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")

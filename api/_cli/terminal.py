@@ -11,7 +11,9 @@ from typing import Any
 
 import click
 
+from tensorway._files.contents import Contents
 from tensorway._names import printable, table
+from tensorway.core.copy.reasons import size_in_words
 
 JSON_FORMAT = 1
 
@@ -35,6 +37,27 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     first, *rest = table(header, rows)
     say(first, bold=True)
     say(*rest, "")
+
+
+def shape_in_words(shape: Iterable[object] | None) -> str:
+    return "any" if shape is None else f"[{', '.join('?' if each is None else str(each) for each in shape)}]"
+
+
+def tensor_rows(contents: Contents) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "dtype": entry.blocks.name if entry.blocks else str(entry.dtype),
+            "shape": entry.shape,
+            "nbytes": (entry.blocks.stored if entry.blocks else entry).nbytes,
+        }
+        for name, entry in contents.entries.items()
+    ]
+
+
+def show_tensors(tensors: Iterable[dict[str, Any]]) -> None:
+    rows = ((t["name"], t["dtype"], shape_in_words(t["shape"]), size_in_words(t["nbytes"])) for t in tensors)
+    show_table(("tensor", "dtype", "shape", "size"), rows)
 
 
 def show_json(result: dict[str, Any]) -> None:

@@ -1,43 +1,60 @@
-"""Makes files appear whole or not at all."""
+"""Makes a file, or a set of files, appear whole or not at all.
+
+A save works in .tensorway-KEY/RANDOM/ beside its place, where KEY stands for the file's name. It writes
+into new/. A set then renames new/ to ready/, moves the files that it replaces to old/, and moves its own
+into place. The file that refers to the others leaves first and arrives last, so it never stands beside
+another version's files. While it is away, moving the rest of ready/ into place completes the new version.
+"""
 
 from __future__ import annotations
 
 import os
 import shutil
+import signal
 import stat
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tensorway._files import system
 from tensorway.core.errors import FileError, TensorwayError, gist
 
 
 @contextmanager
-def staged(path: Path, *, alone: bool = True) -> Iterator[Path]:
+def staged(
+    path: Path,
+    *,
+    alone: bool = True,
+    family: Sequence[str] = (),
+    replaces: Callable[[], Iterable[str]] = tuple,
+) -> Iterator[Path]:
     """Gives a path to write to, in a hidden folder. If the block succeeds, its files move into place.
 
     alone: nothing is written beside the file, so a symbolic link to it can be followed.
+    family: the names that the file has in each of its forms. Saves of one family take turns.
+    replaces: gives the files of an earlier save that must go too, with those that refer to others first.
     """
-    target = Path(os.path.realpath(path)) if alone else path
+    target = Path(os.path.realpath(path)) if alone and not _is_cache_link(path) else path
+    family = family if target.name in family else (target.name,)
     try:
         check_writable(target)
-        # On the same file system, so that a rename is all that is left to do.
-        folder = tempfile.mkdtemp(prefix=".tensorway-", dir=target.parent)
-        new, old = Path(folder, "new"), Path(folder, "old")
-        try:
-            new.mkdir()
-            old.mkdir()
-            yield new / target.name
-            # The named file goes last, as it is what refers to the others.
-            files = sorted(new.iterdir(), key=lambda file: file.name == target.name)
+        with _workplace(target.parent, family) as folder:
+            yield folder / "new" / target.name
+            files = sorted((folder / "new").iterdir(), key=lambda file: file.name == target.name)
+            names = [file.name for file in files]
+            earlier = dict.fromkeys([target.name, *replaces(), *names])
+            old = [name for name in earlier if os.path.lexists(target.with_name(name))]
+            for name in old:
+                check_writable(target.with_name(name))
             for file in files:
-                _prepare(file, target.with_name(file.name))
-            _move(files, target.parent, old)
-        finally:
-            # If even putting the old files back failed, this folder has the only copies.
-            if not (os.path.exists(new / target.name) and os.listdir(old)):
-                shutil.rmtree(folder, ignore_errors=True)
+                _prepare(file, [target.with_name(name) for name in (file.name, *old[:1])])
+            if len(earlier) == 1:
+                os.replace(files[0], target)
+            else:
+                with _uninterrupted():
+                    _swap(folder, target.parent, old, names)
     except TensorwayError:
         raise
     except Exception as error:
@@ -51,37 +68,132 @@ def check_writable(path: Path) -> None:
         problem = f"there is no folder {str(path.parent)!r}"
     elif os.path.exists(path) and not os.path.isfile(path):
         problem = "it is a folder" if os.path.isdir(path) else "it is not a regular file"
-    elif os.path.exists(path) and not os.access(path, os.W_OK):
+    elif os.path.exists(path) and not os.access(path, os.W_OK) and not _is_cache_link(path):
         problem = "it is read-only"
     else:
         return
     raise FileError(f"cannot write {str(path)!r}: {problem}")
 
 
-def _prepare(file: Path, target: Path) -> None:
-    check_writable(target)
-    if not target.exists():
-        # safetensors 0.8 makes its files private. Our folder's mode shows what the umask allows.
+def check_finished(folder: Path, concerns: Callable[[str], bool]) -> None:
+    """Raises if a set with such a name in it is half moved into the folder."""
+    for ready in folder.glob(".tensorway-*/*/ready"):
+        waiting = _names_in(ready)
+        if waiting and any(map(concerns, [*waiting, *_names_in(ready.with_name("old"))])):
+            raise FileError(
+                f"a save is replacing it, or was killed while it did. If none is running, move the files in "
+                f"{str(ready)!r} into {str(folder)!r}, which completes the new version."
+            )
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _is_cache_link(path: Path) -> bool:
+    """A Hugging Face cache links each revision's files to blobs that other revisions share."""
+    return os.path.islink(path) and "blobs" in Path(os.readlink(path)).parts[-3:-1]
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Puts off Ctrl-C and SIGTERM until the block has ended."""
+    caught: list[int] = []
+    on_main = threading.current_thread() is threading.main_thread()
+    # getsignal gives None for a handler that was set outside Python, which could not be put back.
+    handlers = {each: signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGINT) if on_main}
+    handlers = {each: handler for each, handler in handlers.items() if handler is not None}
+    try:
+        for each in handlers:
+            signal.signal(each, lambda number, _: caught.append(number))
+        yield
+    finally:
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
+        for number in caught:
+            signal.raise_signal(number)
+
+
+@contextmanager
+def _workplace(parent: Path, family: Sequence[str]) -> Iterator[Path]:
+    """A folder for one save, on the file system of its place, once earlier saves of the family are over."""
+    shared = parent / f".tensorway-{zlib.crc32(os.fsencode(family[0].lower())):08x}"
+    folder, lock = shared / os.urandom(6).hex(), shared / "lock"
+    descriptor, is_locked, is_ours = None, False, False
+    try:
+        while not is_ours:
+            with suppress(FileExistsError):
+                shared.mkdir(0o700)
+            # The save before this one removes the folder and the lock as it ends.
+            with suppress(FileNotFoundError):
+                if system.is_planted(shared):
+                    raise PermissionError(f"{str(shared)!r} is in the way, and is not a folder of yours")
+                if descriptor is not None:
+                    stale, descriptor = descriptor, None
+                    os.close(stale)
+                descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o600)
+                is_locked = system.lock(descriptor)
+                is_ours = os.path.samestat(os.fstat(descriptor), os.stat(lock))
+        for name in _names_in(shared) if is_locked else ():
+            if name != lock.name:
+                _clear_away(shared / name, parent, family)
+        (folder / "new").mkdir(parents=True)
+        yield folder
+    finally:
+        with _uninterrupted():
+            # If even undoing a swap failed, this folder has the only copies.
+            if not _names_in(folder / "ready"):
+                shutil.rmtree(folder, ignore_errors=True)
+            if descriptor is not None:
+                if is_ours:
+                    with suppress(OSError):
+                        lock.unlink()
+                if is_locked:
+                    system.unlock(descriptor)
+                os.close(descriptor)
+            with suppress(OSError):
+                shared.rmdir()
+
+
+def _clear_away(folder: Path, parent: Path, family: Sequence[str]) -> None:
+    """Removes what a killed save left, after completing its set if that is half moved."""
+    names = sorted(_names_in(folder / "ready"), key=lambda name: name in family)
+    if names and not os.path.lexists(parent / names[-1]):
+        for name in names:
+            os.replace(folder / "ready" / name, parent / name)
+    if os.path.isdir(folder / "ready"):
+        os.rename(folder / "ready", folder / "new")  # a part of a set must never pass for ready
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _prepare(file: Path, predecessors: Sequence[Path]) -> None:
+    """Gives the file the owner and the mode of the first of those that is there."""
+    old = next((each for each in predecessors if each.exists()), None)
+    if old is None or _is_cache_link(old):
+        # Some libraries make their files private. Our folder's mode shows what the umask allows.
         file.chmod(stat.S_IMODE(file.parent.stat().st_mode) & 0o666)
         return
     with open(file, "r+b") as written:  # or a power cut could lose both the old and the new
         os.fsync(written.fileno())
-    shutil.copymode(target, file)
+    shutil.copymode(old, file)
+    system.copy_owner(old.stat(), file)
 
 
-def _move(files: list[Path], folder: Path, old: Path) -> None:
-    """Renames each file into the folder. Until the last has gone, what they replace can come back."""
-    *companions, last = files
+def _swap(folder: Path, parent: Path, old: Sequence[str], new: Sequence[str]) -> None:
+    ready = folder / "ready"
+    (folder / "old").mkdir()
+    moves = [(folder / "new", ready)]
+    moves += [(parent / name, folder / "old" / name) for name in old]
+    moves += [(ready / name, parent / name) for name in new]
+    done = []
     try:
-        for file in companions:
-            if os.path.lexists(folder / file.name):
-                os.replace(folder / file.name, old / file.name)
-            os.replace(file, folder / file.name)
-        os.replace(last, folder / last.name)
+        for source, destination in moves:
+            os.replace(source, destination)
+            done.append((source, destination))
     except BaseException:
-        for file in companions if last.exists() else ():
-            if os.path.lexists(old / file.name):
-                os.replace(old / file.name, folder / file.name)
-            elif not file.exists():
-                os.remove(folder / file.name)
+        for source, destination in reversed(done):
+            os.replace(destination, source)
         raise

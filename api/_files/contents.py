@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
@@ -12,11 +13,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorway._files.identify import mistaken_identity
+from tensorway._files.identify import unreadable
+from tensorway._files.pieces import ELEMENTS, GATHER, converted, is_flat
 from tensorway.core import _native
-from tensorway.core._native import Trait, View
+from tensorway.core._native import View
 from tensorway.core.backends.neutral import TENSORS
-from tensorway.core.copy.reasons import Reason
 from tensorway.core.errors import (
     ArgumentError,
     FileError,
@@ -28,6 +29,7 @@ from tensorway.core.errors import (
     located,
     type_name,
 )
+from tensorway.core.tensors import views
 from tensorway.core.tensors.tensor import Tensor
 from tensorway.core.types import dtypes, shapes
 from tensorway.core.types.device import CPU
@@ -36,10 +38,13 @@ from tensorway.core.types.dtypes import DType
 PathLike: TypeAlias = str | os.PathLike[str]
 Array: TypeAlias = np.ndarray[Any, Any]
 
-_PIECE = 1 << 21
-"""The elements that are converted at a time."""
 
-_GATHER = Reason("a file holds its elements dense and in order", "copy", asked=True)
+@dataclass(frozen=True, slots=True)
+class Blocks:
+    """How a tensor of a block type, such as GGUF's Q4_K, is stored."""
+
+    name: str
+    stored: Entry
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,10 +58,18 @@ class Entry:
     """The values as they lie, before any change of dtype or layout."""
     at_hand: bool = True
     """Whether `read` allocates nothing."""
+    is_cast: bool = False
     layout: str | None = None
     shard: str | None = None
     done: Callable[[View], None] = lambda _: None
     """Told of each part of the source that a writer has finished with."""
+    parts: Callable[[], Iterator[View]] | None = None
+    """For values that are computed: those of `read`, a few megabytes at a time in row-major order."""
+    blocks: Blocks | None = None
+    scale: Entry | None = None
+    """The tensor by which a float8 weight is to be multiplied."""
+    tie: Hashable = None
+    """Equal for the names of one and the same view, and None where that is not known."""
 
     @classmethod
     def of(cls, name: str, value: Any) -> Entry:
@@ -73,7 +86,15 @@ class Entry:
             view = _storage(value)
         except TensorwayError as error:
             raise located(error, f"tensor {name!r}") from error.__cause__
-        return cls(view.shape, view.dtype, lambda: value)
+        tie = view.address, view.shape, view.stride, view.dtype, view.device, _native.traits(view)
+        # The view is held, so that its address cannot be reused.
+        return cls(view.shape, view.dtype, lambda: view, tie=tie if view.size else None)
+
+    @classmethod
+    def computed(cls, shape: tuple[int, ...], parts: Callable[[], Iterator[View]]) -> Entry:
+        """Float32 values, such as those of a quantized tensor."""
+        entry = cls(shape, dtypes.float32, lambda: entry.dense(), at_hand=False, parts=parts)
+        return entry
 
     @property
     def is_tensor(self) -> bool:
@@ -84,16 +105,16 @@ class Entry:
         bits = self.dtype.bits if isinstance(self.dtype, DType) else 8 * self.dtype.itemsize
         return (prod(self.shape) * bits + 7) // 8
 
-    def is_ready(self) -> bool:
-        """Whether `dense` needs no memory of its own."""
-        if not self.at_hand or self.layout:
-            return False
-        view = _storage(self.read())
-        return view.dtype is self.dtype and _is_flat(view)
-
     def dense(self) -> Tensor:
         """The whole tensor, on the host and in row-major order."""
-        return self._dense(_storage(self.read()))
+        if self.parts is None or self.layout:
+            return self._dense(_storage(self.read()))
+        whole = _native.empty(self.shape, self.dtype, CPU, False)
+        data, at = bytes_of(whole), 0
+        for piece in self.pieces():
+            data[at : at + len(piece)] = piece
+            at += len(piece)
+        return whole
 
     def _dense(self, source: View) -> Tensor:
         on_host = source.device.on_host
@@ -103,24 +124,24 @@ class Entry:
             dtype=self.dtype,
             layout=self.layout,
             device=None if on_host else CPU,
-            why=None if self.layout or not on_host or _is_flat(source) else _GATHER,
+            why=None if self.layout or not on_host or is_flat(source) else GATHER,
         )
         if on_host:
             self.done(source)
         return tensor
 
     def pieces(self) -> Iterator[memoryview]:
-        """The bytes of `dense`, a few megabytes at a time where the source is dense too."""
+        """The bytes of `dense`, a few megabytes at a time. Each piece is valid until the next."""
         assert isinstance(self.dtype, DType)
-        view = _storage(self.read())
-        if self.layout or not _is_flat(view) or view.dtype.bits < 8:
-            yield bytes_of(self._dense(view))
-            return
-        flat = _native.to_ndarray(_native.as_strided(view, [view.size], view.dtype))
-        for start in range(0, flat.size, _PIECE):
-            piece = _native.read(flat[start : start + _PIECE])
-            yield bytes_of(_native.hand_off(piece, TENSORS, dtype=self.dtype))
-            self.done(piece)
+        in_parts = self.parts is not None and not self.layout and self.dtype.bits >= 8
+        for view in self.parts() if self.parts and in_parts else [_storage(self.read())]:
+            is_packed = view.dtype.bits < 8 or (self.dtype.bits < 8 and (self.layout or not is_flat(view)))
+            if is_packed or not view.device.on_host or view.size <= ELEMENTS:
+                yield bytes_of(self._dense(view))
+                continue
+            if self.layout:
+                view = views.permute(view, _native.axis_order(self.layout, view.rank, None))
+            yield from map(bytes_of, converted(view, self.dtype, self.done))
 
 
 def _storage(value: object) -> View:
@@ -128,10 +149,6 @@ def _storage(value: object) -> View:
     view = _native.read(value)
     _native.set_metadata(view, None)
     return view
-
-
-def _is_flat(view: View) -> bool:
-    return view.device.on_host and not _native.traits(view) & (Trait.ENCODINGS | Trait.NOT_DENSE)
 
 
 def bytes_of(dense: View) -> memoryview:
@@ -152,19 +169,43 @@ def element_type(name: str, dtype: np.dtype[Any]) -> DType | np.dtype[Any]:
         return dtype
 
 
+@dataclass(frozen=True, slots=True)
+class Tree:
+    """A checkpoint's own containers, so that a converted checkpoint can keep them."""
+
+    root: object
+    leaves: dict[str, Any]
+    """What `flatten` makes of the root."""
+
+
 @dataclass(slots=True)
 class Contents:
     entries: dict[str, Entry]
     metadata: dict[str, str] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
     """The names of what the file holds besides tensors."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """What some of those are: the ones that tensorway cannot read, and so cannot write again."""
     anonymous: bool = False
     """Whether its one tensor had no name, and took the file's."""
-    tree: object = None
-    """A checkpoint's own containers, so that a converted checkpoint can keep them."""
+    tree: Tree | None = None
     max_shard_bytes: float | None = None
     index_metadata: dict[str, object] = field(default_factory=dict)
     """What an index of shards says besides the total size."""
+    files: list[Path] = field(default_factory=list)
+    """What it was read from, with any index first."""
+    close: Callable[[], object] = lambda: None
+    """Closes a file that the entries read from, without waiting for their collection."""
+
+    def skip(self, name: str, what: str) -> None:
+        self.left_out.append(name)
+        self.skipped[name] = what
+
+    def described(self, names: Sequence[str], most: int = 5) -> str:
+        """Some of what was left out, for a message. What was skipped comes first."""
+        listed = sorted(names, key=lambda name: name not in self.skipped)
+        texts = (repr(n) + (f" ({self.skipped[n]})" if n in self.skipped else "") for n in listed[:most])
+        return ", ".join(texts) + (f" and {len(listed) - most} more" if len(listed) > most else "")
 
 
 def as_path(path: object) -> Path:
@@ -187,10 +228,16 @@ def reading(path: Path) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, FileError) and str(error).startswith("cannot read "):
             raise  # of a shard, which names itself
-        if not os.path.exists(path):
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
             raise NoSuchFileError(f"cannot read {str(path)!r}: there is no such file") from None
-        if isinstance(error, TensorwayError | PermissionError):
-            cause = gist(error)
-        else:
-            cause = f"it is truncated or damaged ({gist(error)})"
-        raise FileError(f"cannot read {str(path)!r}: {mistaken_identity(str(path)) or cause}") from error
+        # EINVAL comes of seeking to an offset that a damaged file gave.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            failure = FileError(f"cannot read {str(path)!r}: {gist(error)}")
+            failure.errno = error.errno
+            raise failure from error
+        cause = (
+            gist(error)
+            if isinstance(error, TensorwayError)
+            else f"it is truncated or damaged ({gist(error)})"
+        )
+        raise FileError(f"cannot read {str(path)!r}: {unreadable(str(path)) or cause}") from error

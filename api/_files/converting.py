@@ -1,109 +1,171 @@
-"""Rewrites a tensor file in another format, dtype or layout, holding little of it in memory."""
+"""Rewrites a tensor file with other tensors, names, dtypes or format, holding little of it in memory."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 from pathlib import Path
 
-import ml_dtypes
-import numpy as np
-
-from tensorway._files import formats
-from tensorway._files.contents import Entry
+from tensorway._files import formats, scales, selection
+from tensorway._files.atomic import check_writable
+from tensorway._files.casting import Casting
+from tensorway._files.contents import Contents
+from tensorway._files.destinations import Destination
+from tensorway._files.selection import Selection
 from tensorway._names import some
 from tensorway.core import _native
 from tensorway.core._native import View
-from tensorway.core.backends import registry
-from tensorway.core.errors import ArgumentError
-from tensorway.core.types import dtypes
+from tensorway.core.copy.reasons import size_in_words
+from tensorway.core.errors import ArgumentError, FileError, gist
 from tensorway.core.types.dtypes import DType
 from tensorway.core.types.info import TensorInfo
 
 
 @dataclass(frozen=True, slots=True)
+class Surgery:
+    """They apply in this order."""
+
+    selection: Selection = field(default_factory=Selection)
+    dequantize: bool = False
+    dtype: DType | None = None
+    """For the floating tensors."""
+    keep_dtype: Sequence[str] = ()
+    layout: str | None = None
+    """For the tensors with as many axes as it names."""
+    drop_tied: bool = False
+    max_shard_bytes: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Conversion:
-    tensors: int
+    path: Path
+    contents: Contents
     cast: int
+    dequantized: int
     reordered: int
-    nbytes: int
     notes: list[str]
-
-
-def _largest(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
-
-
-def _overflows(view: View, dtype: DType) -> bool:
-    # bfloat16 has all but a 256th of float32's range, which is not worth a second pass over the data.
-    if not view.size or _largest(view.dtype) < 1.01 * _largest(dtype):
-        return False
-    wide = dtypes.float64 if view.dtype is dtypes.float64 else dtypes.float32
-    values = _native.hand_off(view, registry.backend("numpy"), dtype=wide)
-    limit = _largest(dtype)
-    if -limit <= values.min() and values.max() <= limit:
-        return False
-    return bool((np.isfinite(values) & (np.abs(values) > limit)).any())
 
 
 def convert_file(
     source: Path,
-    destination: Path,
-    dtype: DType | None,
-    layout: str | None,
+    destination: str,
+    surgery: Surgery,
     info: TensorInfo | None,
     progress: Callable[[int, int], None],
+    dry_run: bool = False,
 ) -> Conversion:
-    """`dtype` is for the floating tensors, and `layout` for those with as many axes as it names."""
-    form = formats.for_writing(destination)
-    order = (
-        None
-        if layout is None
-        else _native.axis_order(layout, len(layout.split("->")[0].replace(" ", "")), None)
-    )
     contents = formats.read(source, info)
-    if contents.tree is not None and source.suffix.lower() == destination.suffix.lower() == ".bin":
-        form = formats.CHECKPOINTS[0]  # a hub's checkpoint stays one
-    total, finished = sum(prod(entry.shape) for entry in contents.entries.values()), 0
-    overflowed: dict[str, None] = {}
+    target = Destination.of(destination, contents.files[0], surgery.max_shard_bytes)
+    scales.pair(contents)
+    selection.apply(surgery.selection, contents)
+    casting = Casting(surgery.dtype, surgery.dequantize, surgery.keep_dtype, flag="--dequantize")
+    casting.apply(contents, lambda entry: entry.dtype in target.form.dtypes)
+    reordered = _reorder(contents, surgery.layout) if surgery.layout is not None else 0
+    notes = _untie(contents, target, surgery.drop_tied)
+    contents.max_shard_bytes = surgery.max_shard_bytes
+    target = target.for_size_of(contents)
+    notes = _losses(contents, target) + notes
+    if casting.spared:
+        notes.append(f"counters and scales keep their dtype: {some(casting.spared)}")
+    if (
+        target.is_folder
+        and (source / "config.json").exists()
+        and not target.path.with_name("config.json").exists()
+    ):
+        notes.append("only the checkpoint is written: copy config.json and any tokenizer beside it")
 
-    def done(name: str, before: Entry, view: View) -> None:
+    formats.check(target.path, contents, target.form)
+    if not dry_run:
+        _report_progress(contents, progress)
+        with _folder_for(target):
+            formats.write(target.path, contents, target.form, target.either_form)
+    elif not target.is_folder or target.path.parent.exists():
+        check_writable(target.path)
+    return Conversion(
+        target.path, contents, casting.cast, casting.dequantized, reordered, notes + casting.notes()
+    )
+
+
+def _reorder(contents: Contents, layout: str) -> int:
+    order = _native.axis_order(layout, len(layout.split("->")[0].replace(" ", "")), None)
+    chosen = {
+        n: each for n, each in contents.entries.items() if each.is_tensor and len(each.shape) == len(order)
+    }
+    if not chosen:
+        raise ArgumentError(f"the layout {layout!r} names {len(order)} axes, and no tensor has that many")
+    for name, entry in chosen.items():
+        contents.entries[name] = replace(
+            entry, shape=tuple(entry.shape[axis] for axis in order), layout=layout
+        )
+    return len(chosen)
+
+
+def _untie(contents: Contents, target: Destination, drop: bool) -> list[str]:
+    first: dict[Hashable, str] = {}
+    copies = {
+        name: original
+        for name, entry in contents.entries.items()
+        if entry.tie is not None and (original := first.setdefault((entry.tie, entry.dtype), name)) != name
+    }
+    if not copies or (target.form.keeps_ties and not drop):
+        return []
+    size = size_in_words(sum(contents.entries[name].nbytes for name in copies))
+    ties = f"{some(copies)}, tied to {some(dict.fromkeys(copies.values()))}"
+    if not drop:
+        return [f"copies of tied weights take {size}: {ties}. --drop-tied leaves them out."]
+    for name in copies:
+        del contents.entries[name]
+    if target.form.has_metadata:
+        contents.metadata = copies | contents.metadata  # as safetensors' save_model records them
+    return [f"dropped {size} of tied weights: {ties}"]
+
+
+def _losses(contents: Contents, target: Destination) -> list[str]:
+    """Notes of what the destination will lack. It raises if no other file would have those values."""
+    form, notes = target.form, []
+    keeps_values = form.keeps_tree and contents.tree is not None
+    if lost := list(contents.skipped) if keeps_values else contents.left_out:
+        if any(map(target.replaces, contents.files[:2])):
+            raise ArgumentError(
+                f"converting in place would lose {contents.described(lost)}. Write a new file."
+            )
+        kept = "only tensors and plain values" if keeps_values else "only tensors"
+        notes.append(f"{kept} were written; left out: {contents.described(lost)}")
+    held = {*contents.metadata} if not form.has_metadata else set()
+    if keys := sorted((held | {*(() if form.read is None else contents.index_metadata)}) - {"format"}):
+        notes.append(f"{form.name} files cannot hold all the metadata; left out: {some(keys)}")
+    return notes
+
+
+def _report_progress(contents: Contents, progress: Callable[[int, int], None]) -> None:
+    total, finished = sum(prod(entry.shape) for entry in contents.entries.values()), 0
+
+    def done(before: Callable[[View], None], view: View) -> None:
         nonlocal finished
-        if dtype and view.dtype in dtypes.FLOATS and name not in overflowed and _overflows(view, dtype):
-            overflowed[name] = None
-        before.done(view)
+        before(view)
         finished += view.size
         progress(finished, total)
 
-    cast = reordered = 0
-    for name, before in contents.entries.items():
-        entry = replace(before, done=partial(done, name, before))
-        if dtype and entry.is_tensor and entry.dtype in dtypes.FLOATS and entry.dtype is not dtype:
-            entry, cast = replace(entry, dtype=dtype), cast + 1
-        if order is not None and entry.is_tensor and len(entry.shape) == len(order):
-            entry = replace(entry, shape=tuple(entry.shape[axis] for axis in order), layout=layout)
-            reordered += 1
-        contents.entries[name] = entry
-    if order is not None and not reordered:
-        raise ArgumentError(f"the layout {layout!r} names {len(order)} axes, and no tensor has that many")
+    for name, entry in contents.entries.items():
+        contents.entries[name] = replace(entry, done=partial(done, entry.done))
 
-    notes = []
-    if contents.left_out and not (form.keeps_tree and contents.tree is not None):
-        if destination.exists() and os.path.samefile(source, destination):
-            raise ArgumentError(
-                f"converting in place would lose {some(contents.left_out)}. Write a new file."
-            )
-        notes.append(f"only tensors were written; left out: {some(contents.left_out)}")
-    held = {*contents.metadata} if not form.has_metadata else set()
-    if lost := sorted((held | {*(() if form is formats.SHARDED else contents.index_metadata)}) - {"format"}):
-        notes.append(f"{form.name} files cannot hold all the metadata; left out: {some(lost)}")
-    formats.write(destination, contents, form)
-    if overflowed:
-        notes.append(
-            f"values beyond the range of {dtype} became infinite or were clipped in {some(overflowed)}"
-        )
-    nbytes = sum(entry.nbytes for entry in contents.entries.values())
-    return Conversion(len(contents.entries), cast, reordered, nbytes, notes)
+
+@contextmanager
+def _folder_for(target: Destination) -> Iterator[None]:
+    """Makes a folder that was asked for, and removes it again if nothing comes of it."""
+    missing = [each for each in target.path.parents if target.is_folder and not each.exists()]
+    try:
+        if missing:
+            try:
+                missing[0].mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise FileError(f"cannot make the folder {str(missing[0])!r}: {gist(error)}") from error
+        yield
+    except BaseException:
+        for folder in missing:
+            with suppress(OSError):
+                folder.rmdir()
+        raise

@@ -1,50 +1,86 @@
-"""Says what a file really is, once it has failed to be what its name says."""
+"""Says what a file really is, whatever its name."""
 
 import os
 import re
 import zipfile
+from typing import IO, NamedTuple
 
-_CHECKPOINT = (".pt", ".pth", ".ckpt", ".bin")
 
-# how the file starts, what it is then, and the extensions that say so
-_SIGNATURES: tuple[tuple[bytes, str, tuple[str, ...]], ...] = (
-    (rb"\Z", "empty", ()),
+class Kind(NamedTuple):
+    what: str
+    extensions: tuple[str, ...] = ()
+    """Those that say so."""
+    format: str | None = None
+    """The name of the tensor format that reads it."""
+
+
+CHECKPOINT = Kind(
+    "a PyTorch checkpoint", (".pt", ".pth", ".ckpt", ".th", ".pth.tar", ".pt.tar", ".bin"), "torch"
+)
+TORCHSCRIPT = Kind("a TorchScript program, which could run code, and so is not loaded", (), "torch")
+
+# by how the file starts
+_SIGNATURES = (
+    (rb"\Z", Kind("empty")),
     (
         rb"(\xef\xbb\xbf)?version https://git-lfs",
-        "a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`.",
-        (),
+        Kind("a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`."),
     ),
-    (rb"(?i)\s*<(!doctype|html)", "a web page, probably saved by a download that failed", ()),
-    (rb"\x93NUMPY", "a NumPy array", (".npy",)),
-    (rb'(?s).{4}\0\0\0\0\{\s*["}]', "a safetensors file", (".safetensors",)),
-    (rb"(?s)\x80\x02\x8a\x0al\xfc\x9cF", "a PyTorch checkpoint", _CHECKPOINT),
-    (rb"\x80[\x04\x05]\x95", "a Python pickle, which could run code, and so is not loaded", ()),
-    (rb"(?s)\x08[\x03-\x14](\x12[^\0]{0,2}[ -~]{2}|\x3a)", "an ONNX model", (".onnx",)),
-    (rb"GGUF", "a GGUF file, which tensorway does not read", ()),
-    (rb"\x89HDF", "an HDF5 file, which tensorway does not read", ()),
-    (rb"\x1f\x8b\x08", "compressed with gzip. Unpack it first.", ()),
+    (rb"(?i)\s*<(!doctype|html)", Kind("a web page, probably saved by a download that failed")),
+    (rb"\x93NUMPY", Kind("a NumPy array", (".npy",), "npy")),
+    (rb'(?s).{4}\0\0\0\0\s*\{\s*["}]', Kind("a safetensors file", (".safetensors",), "safetensors")),
+    (rb"(?s)\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF|L119547037146038801333356L", CHECKPOINT),
+    (rb"(?s)(\./\./@PaxHeader|sys_info|pickle|tensors|storages)\0.{240,250}ustar", CHECKPOINT),
+    (rb"\x80[\x04\x05]\x95", Kind("a Python pickle, which could run code, and so is not loaded")),
+    (rb"(?s)\x08[\x03-\x14](\x12[^\0]{0,2}[ -~]{2}|\x3a)", Kind("an ONNX model", (".onnx",), "onnx")),
+    (rb"GGUF", Kind("a GGUF file", (".gguf",), "gguf")),
+    (rb'(?s)(\xef\xbb\xbf)?\s*\{.*"weight_map"', Kind("an index of shards", (".json",), "sharded")),
+    (rb"\x89HDF", Kind("an HDF5 file, which tensorway does not read")),
+    (rb"\x1f\x8b\x08", Kind("compressed with gzip. Unpack it first.")),
 )
-# the same for a zip archive, by how a member's name ends
+# for a zip archive, by how a member's name ends
 _MEMBERS = (
-    ("/archive_format", "a PyTorch program", (".pt2",)),
-    ("/constants.pkl", "a TorchScript program, which could run code, and so is not loaded", ()),
-    ("/data.pkl", "a PyTorch checkpoint", _CHECKPOINT),
-    (".npy", "a NumPy archive", (".npz",)),
+    ("/archive_format", Kind("a PyTorch program", (".pt2",))),
+    ("/constants.pkl", TORCHSCRIPT),
+    ("/data.pkl", CHECKPOINT),
+    (".npy", Kind("a NumPy archive", (".npz",), "npz")),
 )
 
 
-def _identify(path: str) -> tuple[str, tuple[str, ...]] | None:
-    with open(path, "rb") as file:
-        start = file.read(256)
-    if not start.startswith(b"PK\x03\x04"):
-        return next((found[1:] for found in _SIGNATURES if re.match(found[0], start)), None)
+def identify(file: IO[bytes]) -> Kind | None:
+    start = file.read(512)
     try:
-        with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
+        if not start.startswith(b"PK\x03\x04"):
+            return next((kind for pattern, kind in _SIGNATURES if re.match(pattern, start)), None)
+        names = zipfile.ZipFile(file).namelist()
     except (zipfile.BadZipFile, ValueError, NotImplementedError):
-        return "a truncated or damaged zip archive", ()
-    known = (found[1:] for found in _MEMBERS if any(name.endswith(found[0]) for name in names))
-    return next(known, ("a zip archive of other files. Unpack it first.", ()))
+        return Kind("a truncated or damaged zip archive")
+    finally:
+        file.seek(0)
+    known = (kind for ending, kind in _MEMBERS if any(name.endswith(ending) for name in names))
+    return next(known, Kind("a zip archive of other files. Unpack it first."))
+
+
+def kind_of(path: str) -> Kind | None:
+    if not os.path.isfile(path):
+        return None
+    try:
+        with open(path, "rb") as file:
+            return identify(file)
+    except OSError:
+        return None
+
+
+def _stated(kind: Kind) -> str:
+    return f"it is {kind.what}" + (
+        f", whose extension should be {kind.extensions[0]}" if kind.extensions else ""
+    )
+
+
+def unreadable(path: str) -> str | None:
+    """What the file is, if that is plainly no tensor file."""
+    kind = kind_of(path)
+    return None if kind is None or kind.format or path.lower().endswith(kind.extensions) else _stated(kind)
 
 
 def mistaken_identity(path: str, model: str | None = None) -> str | None:
@@ -52,13 +88,9 @@ def mistaken_identity(path: str, model: str | None = None) -> str | None:
 
     model: the extension of the kind of model that it was opened as, whatever its name.
     """
-    try:
-        found = _identify(path) if os.path.isfile(path) else None
-    except OSError:
+    kind = kind_of(path)
+    if kind is None or model in kind.extensions:
         return None
-    if found is None or model in found[1]:
-        return None
-    what, extensions = found
-    if path.lower().endswith(extensions):
-        return None if model is None else f"it is {what}, which holds tensors and not a model"
-    return f"it is {what}, whose extension should be {extensions[0]}" if extensions else f"it is {what}"
+    if path.lower().endswith(kind.extensions):
+        return None if model is None else f"it is {kind.what}, which holds tensors and not a model"
+    return _stated(kind)

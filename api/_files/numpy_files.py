@@ -11,13 +11,11 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from tensorway._files import zips
 from tensorway._files.contents import Array, Contents, Entry, element_type, reading
-from tensorway._files.mapping import MappedFile
+from tensorway._files.source import Source
 from tensorway.core.errors import FileError, UnsupportedError
 from tensorway.core.types.dtypes import DType
-
-_MOST_DEFLATE = 1100
-"""Deflate cannot shrink data more than 1032 times."""
 
 
 def _header(name: str, file: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
@@ -39,36 +37,45 @@ def _header(name: str, file: IO[bytes], size: int) -> tuple[tuple[int, ...], boo
     return shape, fortran, dtype
 
 
-def read_npy(path: Path) -> Contents:
-    mapped, name = MappedFile(path), path.stem
-    with open(path, "rb") as file:
-        shape, fortran, dtype = _header(name, file, mapped.bytes.size)
-        data = mapped.bytes[file.tell() :]
-    if dtype.names:  # only NumPy's whole reader decodes every field's name
-        return Contents({name: Entry.of(name, np.load(path, mmap_mode="c"))}, anonymous=True)
-    array: Array = np.ndarray(shape, dtype, data.data, order="F" if fortran else "C")
-    entry = Entry(shape, element_type(name, dtype), lambda: array, done=mapped.evict)
-    return Contents({name: entry}, anonymous=True)
+def read_npy(source: Source) -> Contents:
+    name, file = source.path.stem, source.file
+    shape, fortran, dtype = _header(name, file, source.size)
+    data = source.part(name, file.tell(), source.size - file.tell())
+    file.seek(0)
+    if dtype.names and npy.read_magic(file) >= (3, 0):  # only NumPy's whole reader decodes such field names
+        file.seek(0)
+        return Contents({name: Entry.of(name, npy.read_array(file, allow_pickle=False))}, anonymous=True)
+
+    def read() -> Array:
+        return np.ndarray(shape, dtype, data().data, order="F" if fortran else "C")
+
+    return Contents({name: Entry(shape, element_type(name, dtype), read, done=source.evict)}, anonymous=True)
 
 
-def read_npz(path: Path) -> Contents:
-    archive, size = zipfile.ZipFile(path), path.stat().st_size  # the entries keep it open
+def _is_finders(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bool:
+    """Whether it is the twin, with the same extension, that macOS adds for each file that it zips."""
+    if not member.filename.startswith("__MACOSX/"):
+        return False
+    with archive.open(member) as file:
+        return file.read(len(npy.MAGIC_PREFIX)) != npy.MAGIC_PREFIX
+
+
+def read_npz(source: Source) -> Contents:
+    archive, source.needs_file = zipfile.ZipFile(source.file), True
 
     def read(member: zipfile.ZipInfo) -> Array:
-        with reading(path), archive.open(member) as file:
+        with reading(source.path), archive.open(member) as file:
             return npy.read_array(file, allow_pickle=False)
 
     contents = Contents({})
     for member in archive.infolist():
         name = member.filename.removesuffix(".npy")
-        if name == member.filename or name.startswith("__MACOSX/"):
+        if name == member.filename or _is_finders(archive, member):
             contents.left_out.append(member.filename)
             continue
         if name in contents.entries:
             raise FileError(f"it holds two arrays named {name!r}")
-        most = min(member.compress_size, size) * (_MOST_DEFLATE if member.compress_type else 1)
-        if member.file_size > most:
-            raise FileError(f"{name!r} claims {member.file_size:,} bytes, more than the file can hold")
+        zips.check_size(name, member, source)
         with archive.open(member) as file:
             shape, _, dtype = _header(name, file, member.file_size)
         contents.entries[name] = Entry(shape, element_type(name, dtype), partial(read, member), at_hand=False)

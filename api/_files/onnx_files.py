@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorway._files.contents import Contents, Entry, bytes_of
-from tensorway._files.mapping import MappedFile
+from tensorway._files.source import Source, fits_in_memory
 from tensorway.core import frameworks
 from tensorway.core.errors import FileError, UnsupportedError
 from tensorway.core.models.runtime import ValueInfo
@@ -22,19 +22,25 @@ _MOST_BYTES = 2**31 - 1
 """Protocol Buffers' limit on one message."""
 
 
+class _UnknownType(FileError):
+    pass
+
+
 def library() -> Any:
     return frameworks.require("onnx", "reading ONNX", "onnx")
 
 
-def _message(path: Path) -> bytes:
-    if path.stat().st_size > _MOST_BYTES:
+def _message(source: Source) -> bytes:
+    if source.size > _MOST_BYTES:
         raise FileError("it is larger than the 2 GB that an ONNX file can be")
-    return path.read_bytes()
+    return source.file.read()
 
 
 def read_model(source: Path | bytes) -> Any:
     """The ModelProto, without its external data."""
-    model = library().load_model_from_string(source if isinstance(source, bytes) else _message(source))
+    model = library().load_model_from_string(
+        source if isinstance(source, bytes) else _message(Source(source))
+    )
     # Protocol Buffers has no signature, so other files and cut ones may parse.
     if not model.HasField("graph") or (model.ir_version >= 3 and not model.opset_import):
         raise FileError("it is truncated, or is no ONNX model: it lacks a graph or an opset")
@@ -94,15 +100,15 @@ def anchor_external_data(main: Any, path: Path) -> str | None:
     return folder
 
 
-def _entry(name: str, proto: Any, path: Path, files: dict[str, MappedFile]) -> Entry:
+def _entry(name: str, proto: Any, path: Path, files: dict[str, Source]) -> Entry:
     onnx = library()
     if proto.data_type == onnx.TensorProto.STRING:
         return Entry.of(name, onnx.numpy_helper.to_array(proto))
     try:
         info = TensorInfo.create_nd(proto.dims, proto.data_type)
     except UnsupportedError:
-        raise FileError(
-            f"{name!r} has the ONNX element type {proto.data_type}, which tensorway lacks"
+        raise _UnknownType(
+            f"a tensor of the ONNX element type {proto.data_type}, which tensorway lacks"
         ) from None
 
     def require(present: int, needed: int, unit: str) -> None:
@@ -115,7 +121,8 @@ def _entry(name: str, proto: Any, path: Path, files: dict[str, MappedFile]) -> E
         place = onnx.external_data_helper.ExternalDataInfo(proto)
         require(place.length or info.nbytes, info.nbytes, "bytes")
         if place.location not in files:
-            files[place.location] = MappedFile(_data_file(path, place.location))
+            files[place.location] = Source(_data_file(path, place.location))
+            files[place.location].release()
         return files[place.location].entry(name, place.offset or 0, info)
     if proto.HasField("raw_data"):
         require(len(proto.raw_data), info.nbytes, "bytes")
@@ -131,24 +138,33 @@ def _entry(name: str, proto: Any, path: Path, files: dict[str, MappedFile]) -> E
     return Entry(info.shape, info.dtype, lambda: onnx.numpy_helper.to_array(proto), at_hand=False)
 
 
-def initializers(model: Any, path: Path) -> Contents:
+def initializers(model: Any, path: Path, mapped: bool = True) -> Contents:
     contents, graph = Contents({}), model.graph
-    files: dict[str, MappedFile] = {}
+    files: dict[str, Source] = {}
     for proto in graph.initializer:
         if proto.name in contents.entries:
             raise FileError(f"it holds two initializers named {proto.name!r}")
-        contents.entries[proto.name] = _entry(proto.name, proto, path, files)
+        try:
+            contents.entries[proto.name] = _entry(proto.name, proto, path, files)
+        except _UnknownType as error:
+            contents.skip(proto.name, str(error))
+    mapped = mapped or not fits_in_memory(sum(each.size for each in files.values()))
+    for each in files.values():
+        each.mapped = mapped
     contents.left_out += [each.values.name for each in graph.sparse_initializer]
     contents.left_out += [each.name for node in graph.node for g in subgraphs(node) for each in g.initializer]
     return contents
 
 
-def read_initializers(path: Path) -> Contents:
-    return initializers(read_model(path), path)
+def read_initializers(source: Source) -> Contents:
+    contents = initializers(read_model(_message(source)), source.path, source.mapped)
+    if any(entry.at_hand for entry in contents.entries.values()) and not source.is_current():
+        raise FileError("a save replaced it while its external data was being opened. Try again.")
+    return contents
 
 
-def read_tensor(path: Path) -> Contents:
-    proto = library().load_tensor_from_string(_message(path))
+def read_tensor(source: Source) -> Contents:
+    proto, path = library().load_tensor_from_string(_message(source)), source.path
     if not proto.data_type:
         raise FileError("it is not an ONNX tensor. A TensorFlow graph, also called .pb, cannot be read.")
     name = proto.name or path.stem

@@ -1,16 +1,18 @@
-""".safetensors files. Their library reads, checks and writes each header; we map and fill in the data."""
+""".safetensors files.
+
+Their library gives the dtypes' codes and the tensors' order. It reads only from a path, which may name
+another file by then, and writes only what is all in memory, so the header is parsed and filled in here.
+"""
 
 from __future__ import annotations
 
-import mmap
+import json
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tensorway._files.contents import Contents
-from tensorway._files.mapping import MappedFile
+from tensorway._files.source import Source
 from tensorway.core import frameworks
 from tensorway.core.errors import FileError, UnsupportedError, gist
 from tensorway.core.types import dtypes
@@ -19,74 +21,93 @@ from tensorway.core.types.info import TensorInfo
 DTYPES = frozenset(each for each in dtypes.ALL if each.bits >= 8) - {dtypes.complex128} | {
     dtypes.float4_e2m1fn
 }
+_MAX_HEADER_BYTES = 100_000_000
+"""The format's own limit."""
+_METADATA = "__metadata__"
 
 
 def _library() -> Any:
     return frameworks.require("safetensors", "a .safetensors file", "safetensors")
 
 
-def _spec(dtype: Any, shape: tuple[int, ...], address: int, nbytes: int) -> Any:
-    name = dtype.name
-    if dtype is dtypes.float4_e2m1fn:  # the library counts it in pairs, as PyTorch does
-        name, shape = f"{name}_x2", (*shape[:-1], shape[-1] // 2)
-    return _library().TensorSpec(dtype=name, shape=shape, data_ptr=address, data_len=nbytes)
+@cache
+def _empty_spec(dtype: Any) -> Any:
+    name = f"{dtype}_x2" if dtype is dtypes.float4_e2m1fn else dtype.name
+    return _library().TensorSpec(dtype=name, shape=(0,), data_ptr=1, data_len=0)
 
 
 @cache
 def _by_code() -> dict[str, dtypes.DType]:
-    return {_spec(each, (0,), 1, 0).dtype: each for each in DTYPES}
+    return {_empty_spec(each).dtype: each for each in DTYPES}
 
 
-def _layout(path: Path) -> tuple[dict[str, tuple[int, TensorInfo]], dict[str, str]]:
-    """Where each tensor starts and what it is, and the metadata."""
-    library, infos = _library(), {}
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise FileError(f"it is truncated, or its header is wrong ({problem})")
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    _require(len(found) == len(pairs), "a name occurs twice")
+    return found
+
+
+def _are_counts(values: object) -> bool:
+    return isinstance(values, list) and all(type(each) is int and each >= 0 for each in values)
+
+
+def read(source: Source) -> Contents:
+    by_code, length = _by_code(), int.from_bytes(source.file.read(8), "little")
+    _require(length <= min(source.size - 8, _MAX_HEADER_BYTES), f"it claims a header of {length:,} bytes")
     try:
-        with library.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            for name in file.offset_keys():
-                part = file.get_slice(name)
-                if part.get_dtype() not in _by_code():
-                    raise FileError(f"{name!r} is {part.get_dtype()}, a dtype that tensorway lacks")
-                infos[name] = TensorInfo.create_nd(part.get_shape(), _by_code()[part.get_dtype()])
-    except library.SafetensorError as error:
+        header = json.loads(source.file.read(length).decode(), object_pairs_hook=_unique)
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise FileError(f"it is truncated, or its header is wrong ({gist(error)})") from error
-    # The library has checked that the tensors follow each other without gaps, up to the file's end.
-    offset = path.stat().st_size - sum(info.nbytes for info in infos.values())
-    layout = {}
-    for name, info in infos.items():
-        layout[name] = (offset, info)
-        offset += info.nbytes
-    return layout, metadata
+    contents, spans = Contents({}, header.pop(_METADATA, None) or {}), []
+    _require(all(isinstance(each, str) for each in contents.metadata.values()), "its metadata is not text")
+    for name in sorted(header):
+        code, shape, span = (header[name][key] for key in ("dtype", "shape", "data_offsets"))
+        _require(_are_counts(shape) and _are_counts(span), f"{name!r} has no valid shape or place")
+        first, end = span
+        spans.append((first, end))
+        if code not in by_code:
+            contents.skip(name, f"a tensor of the dtype {code[:40]}, which tensorway lacks")
+            continue
+        info = TensorInfo.create_nd(shape, by_code[code])
+        _require(info.size * info.dtype.bits == 8 * (end - first), f"the shape of {name!r} misfits its bytes")
+        contents.entries[name] = source.entry(name, 8 + length + first, info)
+    at = 0
+    for first, end in sorted(spans):
+        _require(at == first <= end, "its tensors overlap or leave gaps")
+        at = end
+    _require(8 + length + at == source.size, "its tensors do not end where the file does")
+    return contents
 
 
-def read(path: Path) -> Contents:
-    mapped = MappedFile(path)
-    layout, metadata = _layout(path)
-    return Contents({name: mapped.entry(name, *layout[name]) for name in sorted(layout)}, metadata)
+def check(contents: Contents) -> None:
+    for name, entry in contents.entries.items():
+        if name == _METADATA:
+            raise UnsupportedError(f"safetensors keeps the name {_METADATA!r} for itself")
+        if entry.dtype is dtypes.float4_e2m1fn and (not entry.shape or entry.shape[-1] % 2):
+            raise UnsupportedError(f"safetensors holds {entry.dtype} in pairs, but {name!r} is {entry.shape}")
 
 
 def write(path: Path, contents: Contents) -> None:
-    entries = contents.entries
-    for name, entry in entries.items():
-        if name == "__metadata__":
-            raise UnsupportedError("safetensors keeps the name '__metadata__' for itself")
-        if entry.dtype is dtypes.float4_e2m1fn and (not entry.shape or entry.shape[-1] % 2):
-            raise UnsupportedError(f"safetensors holds {entry.dtype} in pairs, but {name!r} is {entry.shape}")
-    # The library wants every tensor in memory at once. Those that are not get zeros, which take no
-    # memory, and are then converted into their places a piece at a time.
-    ready = {name: entry.dense() for name, entry in entries.items() if entry.is_ready()}
-    later = {name: entry for name, entry in entries.items() if name not in ready}
-    most = max((entry.nbytes for entry in later.values()), default=0)
-    zeros = np.frombuffer(mmap.mmap(-1, most + 1, access=mmap.ACCESS_COPY), np.uint8)
-    addresses = {name: tensor.address for name, tensor in ready.items() if tensor.size}
-    specs = {
-        name: _spec(entry.dtype, entry.shape, addresses.get(name, zeros.ctypes.data), entry.nbytes)
-        for name, entry in entries.items()
-    }
-    _library().serialize_file(specs, path, contents.metadata or None)
-    with open(path, "r+b") as file:
-        for name, (offset, _) in _layout(path)[0].items():
-            if name in later:
-                file.seek(offset)
-                for piece in later[name].pieces():
-                    file.write(piece)
+    specs = {name: _empty_spec(entry.dtype) for name, entry in contents.entries.items()}
+    header = json.loads(_library().serialize(specs, None)[8:])
+    names, at = list(header), 0
+    for name in names:
+        entry = contents.entries[name]
+        header[name] |= {"shape": entry.shape, "data_offsets": (at, at + entry.nbytes)}
+        at += entry.nbytes
+    if contents.metadata:
+        header = {_METADATA: contents.metadata} | header
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _MAX_HEADER_BYTES:
+        raise UnsupportedError(f"a safetensors header may have {_MAX_HEADER_BYTES:,} bytes at most")
+    with open(path, "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            for piece in contents.entries[name].pieces():
+                file.write(piece)

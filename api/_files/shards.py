@@ -3,69 +3,92 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from tensorway._files import safetensors_files
 from tensorway._files.contents import Contents, Entry
+from tensorway._files.folders import Names
+from tensorway._files.source import Source
 from tensorway._names import some
 from tensorway.core.errors import FileError
 
-SUFFIX = ".safetensors.index.json"
 MAX_INDEX_BYTES = 200_000_000
-_SHARD_BYTES = 5_000_000_000
+SHARD_BYTES = 5_000_000_000
+_REPLACED = "a save replaced it while it was being read. Try again."
 
 
-def read(path: Path, read_shard: Callable[[Path], Contents]) -> Contents:
-    if path.stat().st_size > MAX_INDEX_BYTES:
+def _parsed(index: Source) -> tuple[dict[str, str], dict[str, object]]:
+    if index.size > MAX_INDEX_BYTES:
         raise FileError(f"an index may have {MAX_INDEX_BYTES:,} bytes at most")
     try:
-        index = json.loads(path.read_bytes())
+        found = json.loads(index.file.read())
     except ValueError as error:
         raise FileError(f"it is not valid JSON ({error})") from error
-    places = index.get("weight_map") if isinstance(index, dict) else None
+    places = found.get("weight_map") if isinstance(found, dict) else None
     if not isinstance(places, dict) or not all(isinstance(each, str) for each in places.values()):
         raise FileError("it has no 'weight_map' from tensor names to files, so it is no index of shards")
-    contents, shards = Contents({}), {}
-    if isinstance(index.get("metadata"), dict):
-        contents.index_metadata = {
-            key: value for key, value in index["metadata"].items() if key != "total_size"
-        }
-    for file in dict.fromkeys(places.values()):
+    for file in set(places.values()):
         if Path(file).is_absolute() or ".." in Path(file).parts or file.lower().endswith(".json"):
             raise FileError(f"it names {file!r}, which is not a shard in the index's own folder")
-        shards[file] = shard = read_shard(path.parent / file)
-        contents.metadata |= shard.metadata
+    metadata = found["metadata"] if isinstance(found.get("metadata"), dict) else {}
+    return places, {key: value for key, value in metadata.items() if key != "total_size"}
+
+
+def read(index: Source, read_shard: Callable[[Path, int], tuple[Source, Contents]]) -> Contents:
+    """`read_shard` is also told the size of the whole set."""
+    places, metadata = _parsed(index)
+    paths = {file: index.path.parent / file for file in places.values()}
+    try:
+        total = sum(os.path.getsize(path) for path in paths.values() if os.path.isfile(path))
+        shards = {file: read_shard(path, total) for file, path in paths.items()}
+    except OSError:
+        if index.is_current():
+            raise
+        raise FileError(_REPLACED) from None
+    # A save takes the index away before it touches a shard. One that failed may have put it back since.
+    if not index.is_current() or not all(source.is_current() for source, _ in shards.values()):
+        raise FileError(_REPLACED)
+
+    contents = Contents({}, index_metadata=metadata, files=list(paths.values()))
+    for file, (_, shard) in sorted(shards.items()):
         if strays := [name for name in shard.entries if name not in places]:
             raise FileError(
                 f"{file!r} holds {some(strays)}, which the index lacks: they are of different saves"
             )
-    for name, file in sorted(places.items()):
-        if name not in shards[file].entries:
-            raise FileError(f"it puts {name!r} in {file!r}, which has no such tensor")
-        contents.entries[name] = replace(shards[file].entries[name], shard=file)
+        contents.metadata |= shard.metadata
+        contents.left_out += shard.left_out
+        contents.skipped |= shard.skipped
+        contents.entries |= {n: replace(e, shard=file) for n, e in shard.entries.items() if places[n] == file}
+    present = {*contents.entries, *contents.left_out}
+    if missing := next((name for name in places if name not in present), None):
+        raise FileError(f"it puts {missing!r} in {places[missing]!r}, which has no such tensor")
+    # A pickle's order tells which of the tied names is the model's own.
+    if all(shard.tree is None for _, shard in shards.values()):
+        contents.entries = dict(sorted(contents.entries.items()))
     return contents
 
 
-def _groups(contents: Contents) -> list[dict[str, Entry]]:
-    """The shards that the tensors came in, or else as many tensors in each as fit."""
-    groups: dict[str, dict[str, Entry]] = {}
-    most, count, filled = contents.max_shard_bytes or _SHARD_BYTES, 0, 0
+def groups(contents: Contents) -> list[dict[str, Entry]]:
+    """As many tensors in each shard as fit or, if no size was asked for, the shards that they came in."""
+    found: dict[str, dict[str, Entry]] = {}
+    most, count, filled = contents.max_shard_bytes or SHARD_BYTES, 0, 0
     for name, entry in contents.entries.items():
         if filled and filled + entry.nbytes > most:
             count, filled = count + 1, 0
         filled += entry.nbytes
-        groups.setdefault(entry.shard or f"{count:09}", {})[name] = entry
-    return [groups[key] for key in sorted(groups)]
+        found.setdefault((not contents.max_shard_bytes and entry.shard) or f"{count:09}", {})[name] = entry
+    return [found[key] for key in sorted(found)]
 
 
-def write(path: Path, contents: Contents) -> None:
-    groups = _groups(contents)
+def write(write_shard: Callable[[Path, Contents], None], path: Path, contents: Contents) -> None:
+    names, shards = Names.of(path.name), groups(contents)
+    assert names is not None
     places: dict[str, str] = {}
-    for number, entries in enumerate(groups, 1):
-        file = f"{path.name[: -len(SUFFIX)]}-{number:05}-of-{len(groups):05}.safetensors"
-        safetensors_files.write(path.with_name(file), Contents(entries, contents.metadata))
+    for number, entries in enumerate(shards, 1):
+        file = names.shard(number, len(shards))
+        write_shard(path.with_name(file), Contents(entries, contents.metadata))
         places |= dict.fromkeys(entries, file)
     total = sum(entry.nbytes for entry in contents.entries.values())
     index = {"metadata": {**contents.index_metadata, "total_size": total}, "weight_map": places}

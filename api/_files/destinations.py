@@ -1,0 +1,68 @@
+"""Which file a conversion writes, and in which format."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorway._files import formats, shards
+from tensorway._files.contents import Contents
+from tensorway._files.folders import Names
+from tensorway._files.formats import Format
+from tensorway.core.errors import ArgumentError
+
+
+@dataclass(frozen=True, slots=True)
+class Destination:
+    path: Path
+    form: Format
+    either_form: bool = False
+    """Whether the tensors' size decides between one file and shards. It then replaces both."""
+    is_folder: bool = False
+
+    @classmethod
+    def of(cls, text: str, source: Path, max_shard_bytes: float | None) -> Destination:
+        """source: the file that was read."""
+        path = Path(text)
+        if path.is_dir() or text.endswith(("/", os.sep)) or not (path.suffix or path.exists()):
+            return cls(path / _name_in_folder(source, path), formats.SAFETENSORS, True, True)
+        # Where a name does not tell the format, as .bin does not, a file keeps its own.
+        own = formats.format_of(source) if path.suffix.lower() == source.suffix.lower() else None
+        is_vague = formats.by_name(path) in (None, formats.RAW) and path.suffix.lower() != ".raw"
+        form = (
+            own
+            if is_vague and own and own.read and own.write and own is not formats.RAW
+            else formats.for_writing(path)
+        )
+        if max_shard_bytes is None or form.read is None:
+            return cls(path, form)
+        if form not in (formats.SAFETENSORS, formats.PYTORCH) or Names.of(path.name) is None:
+            raise ArgumentError(
+                "--max-shard-size needs a folder, a .safetensors or pytorch_model.bin file, or an index"
+            )
+        return cls(path, form, True)
+
+    def for_size_of(self, contents: Contents) -> Destination:
+        names = Names.of(self.path.name)
+        if not self.either_form or names is None or len(shards.groups(contents)) <= 1:
+            return self
+        index = self.path.with_name(names.index)
+        return Destination(index, formats.for_writing(index), True, self.is_folder)
+
+    def replaces(self, file: Path) -> bool:
+        names = [self.path.name, *formats.replaced(self.path, self.either_form)]
+        others = (self.path.with_name(name) for name in names)
+        return any(other.exists() and other.samefile(file) for other in others)
+
+
+def _name_in_folder(source: Path, folder: Path) -> str:
+    """The name that transformers, diffusers or PEFT looks for."""
+    names = Names.of(source.name)
+    if names is None:
+        return "model.safetensors"
+    is_in_place = folder.is_dir() and folder.samefile(source.parent)
+    if is_in_place and names.extension == "safetensors":
+        return names.whole
+    is_special = names.stem.endswith("_model") and names.stem.startswith(("adapter", "diffusion"))
+    return f"{names.stem if is_special else 'model'}{names.variant * is_in_place}.safetensors"
