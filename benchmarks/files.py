@@ -1,7 +1,7 @@
-"""Converting a 2 GB safetensors checkpoint from float32 to bfloat16, and inspecting it. Linux only.
+"""Converting 2 GB checkpoints from float32 to bfloat16, and inspecting one. Linux only.
 
 Each contender is a process of its own, with every core, timed from its start to its exit.
-It needs 4 GB in the temporary folder.
+It needs 4 GB in the temporary folder. Name `training`, `larger` or `safetensors` to run only those parts.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from timing import print_machine, table
+from timing import table
 
 ROUNDS = 5
 
@@ -28,6 +28,32 @@ for n in range(12):
     shapes |= {f"layers.{n}.norm{part}": (1536,) for part in "12"}
 random = np.random.default_rng(0)
 save_file({name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}, sys.argv[1])
+"""
+# A decoder of 167 million values in 146 tensors, with Adam's two moments. At a larger scale the file has
+# holes in place of values, which take no room.
+MAKE_TRAINING = """
+import argparse, contextlib, sys, torch
+scale = int(sys.argv[2])
+shapes = {"embed": (32000, 768), "head": (32000, 768)}
+for n in range(16):
+    shapes |= {f"layers.{n}.attention.{part}": (768, 768) for part in "qkvo"}
+    shapes |= {f"layers.{n}.mlp.{part}": (2176, 768) for part in ("gate", "up", "down")}
+    shapes |= {f"layers.{n}.norm{part}": (768,) for part in "12"}
+def new(shape):
+    return torch.randn(shape) if scale == 1 else torch.empty(scale * shape[0], *shape[1:])
+moments = [{"step": torch.tensor(9.0), "exp_avg": new(s), "exp_avg_sq": new(s)} for s in shapes.values()]
+tree = {"state_dict": {f"module.{name}": new(shape) for name, shape in shapes.items()}, "epoch": 3}
+tree |= {"optimizer": {"state": dict(enumerate(moments))}, "args": argparse.Namespace(lr=0.1)}
+with contextlib.nullcontext() if scale == 1 else torch.serialization.skip_data():
+    torch.save(tree, sys.argv[1])
+"""
+SURGERY = ("--select", "state_dict", "--rename", r"^module\.=", "--dtype", "bfloat16")
+TORCH_LOAD = """
+import sys, torch
+from safetensors.torch import save_file
+state = torch.load(sys.argv[1], weights_only=False, mmap=sys.argv[3] == "mmap")["state_dict"]
+tensors = {name.removeprefix("module."): each.to(torch.bfloat16) for name, each in state.items()}
+save_file(tensors, sys.argv[2], {"format": "pt"})
 """
 TENSORWAY = """
 import runpy, sys
@@ -64,12 +90,7 @@ def digest(path):
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def convert(source, result):
-    contenders = {
-        "`tensorway convert`, PyTorch blocked": (TENSORWAY, "convert", source, result, "--dtype", "bfloat16"),
-        "PyTorch, `load_file` and `save_file`": (LOAD_FILE, source, result),
-        "PyTorch, one tensor at a time by `pread`": (ONE_AT_A_TIME, source, result),
-    }
+def race(contenders, result):
     runs, digests = {name: [] for name in contenders}, set()
     for _ in range(ROUNDS):
         for name, command in contenders.items():
@@ -97,17 +118,47 @@ def inspect(source):
     table(["with the file out of the cache", "seconds", "peak MB", "MB read from the disk"], [row])
 
 
+def make(code, source, *arguments):
+    measure(code, source, *arguments)
+    os.sync()
+    print(f"\n{source.name}, {source.stat().st_size / 1e9:.2f} GB")
+
+
+def training(folder, result):
+    make(MAKE_TRAINING, source := folder / "training.pt", "1")
+    contenders = {
+        "`tensorway convert`, PyTorch blocked": (TENSORWAY, "convert", source, result, *SURGERY),
+        "PyTorch, `torch.load`": (TORCH_LOAD, source, result, "read"),
+        "PyTorch, `torch.load(mmap=True)`": (TORCH_LOAD, source, result, "mmap"),
+    }
+    race(contenders, result)
+
+
+def larger(folder, result):
+    make(MAKE_TRAINING, source := folder / "larger.pt", "10")
+    _, peak, _ = measure(TENSORWAY, "convert", source, result, *SURGERY)
+    table(["each tensor ten times as large", "peak MB"], [["`tensorway convert`", f"{peak:.0f}"]])
+
+
+def safetensors(folder, result):
+    make(MAKE, source := folder / "float32.safetensors")
+    contenders = {
+        "`tensorway convert`, PyTorch blocked": (TENSORWAY, "convert", source, result, "--dtype", "bfloat16"),
+        "PyTorch, `load_file` and `save_file`": (LOAD_FILE, source, result),
+        "PyTorch, one tensor at a time by `pread`": (ONE_AT_A_TIME, source, result),
+    }
+    race(contenders, result)
+    inspect(source)
+
+
 def main():
-    print_machine()
-    with tempfile.TemporaryDirectory() as folder:
-        source = Path(folder, "float32.safetensors")
-        measure(MAKE, source)
-        os.sync()
-        print(
-            f"{source.stat().st_size / 1e9:.2f} GB; medians of {ROUNDS} runs, which all wrote the same bytes"
-        )
-        convert(source, Path(folder, "bfloat16.safetensors"))
-        inspect(source)
+    # Not in this process, whose size with PyTorch in it would be the least peak of each that it starts.
+    subprocess.run([sys.executable, "-c", "import timing; timing.print_machine()"], cwd=Path(__file__).parent)
+    print(f"Times are medians of {ROUNDS} runs, in which all contenders wrote the same bytes.")
+    for part in (training, larger, safetensors):
+        if part.__name__ in sys.argv or not sys.argv[1:]:
+            with tempfile.TemporaryDirectory() as folder:
+                part(Path(folder), Path(folder, "bfloat16.safetensors"))
 
 
 if __name__ == "__main__":

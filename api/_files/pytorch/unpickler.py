@@ -52,7 +52,7 @@ def numpy_dtype(value: object) -> np.dtype[Any] | None:
         match value.args, value.state:
             case (str(code), *_), (_, "<" | ">" | "|" | "=" as order, None, None, None, *_):
                 if re.fullmatch(r"b1|[iu][1248]|f[248]|c8|c16|[SU][1-9][0-9]{0,6}", code):
-                    return np.dtype(order + code)
+                    return np.dtype(f"{order}{code}")
     return None
 
 

@@ -1,6 +1,8 @@
+import argparse
 import json
 import os
 import pty
+import re
 import subprocess
 from pathlib import Path
 
@@ -97,6 +99,33 @@ def test_a_converted_checkpoint_keeps_its_structure_and_ties_or_says_what_it_los
     stored = torch.load("c.pt")
     torch.testing.assert_close(stored, {"model": {"embed": weight.half(), "head": weight.half()}, "epoch": 3})
     assert stored["model"]["embed"].data_ptr() == stored["model"]["head"].data_ptr()
+
+
+def test_a_training_checkpoint_is_inspected_and_converted_without_pytorch():
+    weight = torch.rand(3, 2)
+    torch.save({"model": {"module.w": weight}, "args": argparse.Namespace(lr=0.1), "epoch": 3}, "c.pth.tar")
+    assert (
+        "skipped: 'args' (argparse.Namespace)"
+        in tensorway("inspect", "c.pth.tar", before=NO_FRAMEWORKS).stdout
+    )
+    surgery = ["--select", "model", "--rename", r"^module\.=", "--dtype", "bf16"]
+    assert as_json("convert", "c.pth.tar", "out", *surgery, before=NO_FRAMEWORKS)["notes"] == []
+    torch.testing.assert_close(safetensors.torch.load_file("out/model.safetensors"), {"w": weight.bfloat16()})
+
+
+@pytest.mark.parametrize(
+    "header", [{"descr": "<f4", "fortran_order": True}, {"descr": ">f4", "fortran_order": False}]
+)
+def test_any_npy_file_is_streamed(header):
+    with open("x.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(file, header | {"shape": (6000, 7000)})
+        file.truncate(file.tell() + 168_000_000)
+    report = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
+    shown = tensorway("convert", "x.npy", "y.npy", before=report).stdout
+    assert int(re.search(r"VmHWM:\s*(\d+) kB", shown)[1]) < 120_000
+    assert np.load("y.npy", mmap_mode="r").shape == (6000, 7000)
+    os.remove("x.npy")
+    os.remove("y.npy")
 
 
 def test_shards_are_converted_in_place():

@@ -1,6 +1,8 @@
 """Whatever goes wrong, a file that was there stays as it was, and nothing is left behind."""
 
+import itertools
 import os
+import signal
 import stat
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 
 import tensorway as tw
+from tensorway._files.atomic import staged
 
 from support.command import refusal, tensorway
 
@@ -33,11 +36,9 @@ def test_a_signal_in_the_middle_of_writing_changes_nothing(name, code):
     tw.save("x.safetensors", {"a": np.ones(9), "b": np.ones(9)})
     before = snapshot()
     after_the_first_tensor = f"""
-import mmap, signal
-class Interrupting(mmap.mmap):
-    def madvise(self, *arguments):
-        signal.raise_signal(signal.{name})
-mmap.mmap = Interrupting
+import signal
+from tensorway._files import system
+system.evict = lambda *_: signal.raise_signal(signal.{name})
 """
     tensorway(
         "convert",
@@ -51,7 +52,7 @@ mmap.mmap = Interrupting
     assert snapshot() == before
 
 
-@pytest.mark.parametrize("failing_rename", range(1, 7))
+@pytest.mark.parametrize("failing_rename", range(1, 9))
 def test_shards_are_replaced_all_or_none(failing_rename, monkeypatch):
     path, rename, renames = "m.safetensors.index.json", os.replace, []
     tw.save(path, {name: np.zeros(4) for name in "abc"}, max_shard_bytes=32)
@@ -70,19 +71,86 @@ def test_shards_are_replaced_all_or_none(failing_rename, monkeypatch):
     assert snapshot() == before
 
 
-def test_old_shards_that_cannot_be_put_back_are_kept(monkeypatch):
-    path, rename = "m.safetensors.index.json", os.replace
+def test_a_set_that_cannot_be_put_back_is_kept(monkeypatch):
+    path, rename, renames = "m.safetensors.index.json", os.replace, []
     tw.save(path, {"a": np.zeros(4)})
 
-    def only_once(source, target):
-        monkeypatch.setattr(os, "replace", lambda *_: os.close(-1))
-        rename(source, target)
+    def only_thrice(source, target):
+        renames.append(source)
+        rename(source, target) if len(renames) <= 3 else os.close(-1)
 
-    monkeypatch.setattr(os, "replace", only_once)
+    monkeypatch.setattr(os, "replace", only_thrice)
     with pytest.raises(tw.FileError):
         tw.save(path, {"a": np.ones(4)})
-    (kept,) = Path().glob(".tensorway-*/old/*")
-    assert tw.load(kept)["a"].tolist() == [0] * 4
+    for folder, value in (("old", 0), ("ready", 1)):
+        (kept,) = Path().glob(f".tensorway-*/*/{folder}")
+        assert tw.load(kept)["a"].tolist() == [value] * 4
+
+
+@pytest.mark.parametrize("call", ["mkdir", "replace", "unlink", "rmdir"])
+def test_ctrl_c_at_any_step_leaves_one_version_and_no_folder(call, monkeypatch):
+    path, real = "m.safetensors.index.json", getattr(os, call)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def interrupting(*arguments, **keywords):
+        real(*arguments, **keywords)
+        if next(calls) >= first:  # and again, as an impatient user does
+            signal.raise_signal(signal.SIGINT)
+
+    for first in range(3):  # noqa: B007 - interrupting reads it
+        tw.save(path, {name: np.zeros(4) for name in "ab"}, max_shard_bytes=32)
+        names, calls = sorted(os.listdir()), itertools.count()
+        with monkeypatch.context() as patch:
+            patch.setattr(os, call, interrupting)
+            with pytest.raises(KeyboardInterrupt):
+                tw.save(path, {name: np.ones(4) for name in "ab"}, max_shard_bytes=32)
+        assert sorted(os.listdir()) == names
+        assert len({each.tolist()[0] for each in tw.load(path).values()}) == 1
+    signal.signal(signal.SIGINT, handler)
+
+
+def test_a_save_removes_its_own_old_shards_and_no_others():
+    tensors = {name: np.zeros(4) for name in "abc"}
+    for path in ("model.safetensors.index.fp16.json", "big-model.safetensors.index.json"):
+        tw.save(path, tensors, max_shard_bytes=32)
+    others = set(os.listdir())
+    tw.save("model.safetensors.index.json", tensors, max_shard_bytes=32)
+    tw.save("model.safetensors.index.json", tensors)
+    assert set(os.listdir()) == others | {"model.safetensors.index.json", "model-00001-of-00001.safetensors"}
+
+
+def test_a_link_in_a_hubs_cache_is_replaced_and_its_blob_spared():
+    os.makedirs("snapshots/abc")
+    os.mkdir("blobs")
+    tw.save("x.safetensors", {"x": np.ones(3)})
+    blob, link = Path("x.safetensors").rename("blobs/0f3a"), Path("snapshots/abc/model.safetensors")
+    link.symlink_to("../../blobs/0f3a")
+    before = blob.read_bytes()
+    tensorway("convert", link, link, "--dtype", "float16")
+    assert (blob.read_bytes(), link.is_symlink()) == (before, False)
+    assert tw.load(link)["x"].dtype == tw.float16
+
+
+@pytest.mark.parametrize("path", ["x.npy", "x.safetensors.index.json"])
+def test_a_save_keeps_the_owner(path):
+    # Only root can give a file away. Others can give it to any of their groups.
+    owner = (1234, 5678) if os.geteuid() == 0 else (os.geteuid(), max([os.getegid(), *os.getgroups()]))
+    tw.save(path, {"x": np.zeros(1)})
+    for name in os.listdir():
+        os.chown(name, *owner)
+    tw.save(path, {"x": np.ones(1)})
+    assert {(os.stat(name).st_uid, os.stat(name).st_gid) for name in os.listdir()} == {owner}
+
+
+def test_a_link_in_place_of_the_hidden_folder_is_not_followed():
+    with staged(Path("x.npy")) as temporary:
+        temporary.touch()
+        (hidden,) = Path().glob(".tensorway-*")
+    os.makedirs("precious/data")
+    hidden.symlink_to("precious")
+    with pytest.raises(tw.FileError, match="in the way"):
+        tw.save("x.npy", np.ones(1))
+    assert os.listdir("precious") == ["data"]
 
 
 def test_permissions_and_links_are_those_of_a_plain_write():

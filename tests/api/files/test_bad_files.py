@@ -4,10 +4,8 @@ import io
 import json
 import os
 import pickle
-import shutil
 import struct
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -72,12 +70,31 @@ def test_a_stand_in_for_the_file_is_named(path, data, words):
     assert_refused(path, words)
 
 
-@pytest.mark.parametrize("real", [name for name in NAMES if name != "x.pb"])
-def test_a_mislabelled_file_is_told_its_extension(real):
-    write_good(real)
-    for label in {*NAMES, "x.weights"} - {real}:
-        shutil.copy(real, label)
-        assert_refused(label, f"should be {real[1:]}")
+def test_a_file_that_holds_no_tensors_is_told_what_it_is():
+    with zipfile.ZipFile("x.pt", "w") as archive:
+        archive.writestr("x/archive_format", "pt2")
+    Path("notes.txt").write_text("a few words")
+    assert_refused("x.pt", "should be .pt2")
+    assert_refused("notes.txt", "neither its content nor its extension")
+
+
+@pytest.mark.parametrize(
+    "tensors",
+    [
+        '"a":{"dtype":"U8","shape":[4],"data_offsets":[0,4]},"b":{"dtype":"U8","shape":[6],"data_offsets":[2,8]}',
+        '"a":{"dtype":"U8","shape":[8],"data_offsets":[0,8]},"a":{"dtype":"I8","shape":[8],"data_offsets":[0,8]}',
+        '"a":{"dtype":"U8","shape":[4],"data_offsets":[4,8]}',
+        '"a":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}',
+        '"a":{"dtype":"U8","shape":[7],"data_offsets":[0,8]}',
+        '"a":{"dtype":"U8","shape":[-2,-4],"data_offsets":[0,8]}',
+        '"a":{"dtype":"U8","shape":[8],"data_offsets":[0,8]},"__metadata__":{"n":1}',
+    ],
+)
+def test_a_safetensors_header_must_account_for_each_byte_once(tensors):
+    Path("x.safetensors").write_bytes(
+        struct.pack("<Q", len(tensors) + 2) + f"{{{tensors}}}".encode() + bytes(8)
+    )
+    assert_refused("x.safetensors", "header is wrong")
 
 
 def npy_claiming(shape):
@@ -126,18 +143,16 @@ class MakesAFolder:
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_no_pickle_runs(monkeypatch):
-    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
-    torch.save({"x": MakesAFolder()}, "x.pt")
-    torch.save({"x": MakesAFolder()}, "old.pth", _use_new_zipfile_serialization=False)
-    torch.save(torch.nn.ReLU(), "module.pt")
-    torch.jit.script(torch.nn.ReLU()).save("script.pt")
+def test_no_pickle_runs():
     Path("plain.pt").write_bytes(pickle.dumps(MakesAFolder()))
     np.save("x.npy", np.array([MakesAFolder()]))
     np.savez("x.npz", x=np.array([MakesAFolder()]))
     for path in os.listdir():
         assert_refused(path, "could run code")
-    assert "mkdir" in refusal("inspect", "x.pt")
+    for zipped in (True, False):
+        torch.save({"x": MakesAFolder()}, "x.pt", _use_new_zipfile_serialization=zipped)
+        with pytest.warns(UserWarning, match="skipped 'x' .*mkdir"):
+            assert tw.load("x.pt") == {}
     assert not os.path.exists("ran")
 
 
@@ -149,10 +164,7 @@ def test_a_checkpoint_that_unfolds_without_end_is_refused():
     torch.save(loop, "loop.pt")
     torch.save(fan, "fan.pt")
     assert_refused("loop.pt", "contain themselves")
-    # On a fresh stack: CPython maps and unmaps memory on each call that crosses the end of a 16 KB block of
-    # frames, which at some depths makes this recursion eight times as slow.
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(assert_refused, "fan.pt", "more than 2,000,000").result()
+    assert_refused("fan.pt", "more than 2,000,000")
 
 
 def test_bfloat16_that_numpy_saved_without_its_dtype_is_explained():
@@ -196,6 +208,9 @@ def test_a_model_error_blames_the_files_kind_only_when_that_is_the_cause():
     write_good("x.safetensors")
     with pytest.raises(tw.ModelError, match="holds tensors and not a model"):
         tw.Model("x.safetensors")
+    os.rename("x.safetensors", "weights.onnx")
+    with pytest.raises(tw.ModelError, match=r"should be \.safetensors"):
+        tw.Model("weights.onnx")
     Path("model.bin").write_bytes(models.unary("NoSuchOperator").SerializeToString())
     with pytest.raises(tw.ModelError, match="NoSuchOperator"):
         tw.Model("model.bin")
@@ -211,8 +226,6 @@ def test_a_bad_model_gets_one_line_from_every_command(verb):
     whole = write_good("good.onnx")
     Path("pointer.onnx").write_bytes(POINTER)
     Path("cut.onnx").write_bytes(whole[:100])
-    Path("weights.onnx").write_bytes(write_good("x.safetensors"))
     assert "git lfs pull" in refusal(*verb, "pointer.onnx")
     assert "truncated" in refusal(*verb, "cut.onnx")
-    assert "should be .safetensors" in refusal(*verb, "weights.onnx")
     assert "no such file" in refusal(*verb, "gone.onnx")

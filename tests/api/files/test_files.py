@@ -1,7 +1,10 @@
 """Each format against its own library, in both directions."""
 
+import inspect
 import json
+import mmap
 import os
+import sys
 import zipfile
 from pathlib import Path
 
@@ -18,6 +21,7 @@ from hypothesis.extra import numpy as arrays
 from onnx import numpy_helper
 
 import tensorway as tw
+from tensorway._names import flatten
 
 from support import models, run_python
 
@@ -116,8 +120,8 @@ def test_a_dtype_that_the_format_lacks_is_refused_by_name(path, dtype):
 @pytest.mark.parametrize("path", ["x.npy", "x.safetensors", "x.pt"])
 def test_a_mapped_tensor_is_shared_and_writing_to_it_spares_the_file(path):
     tw.save(path, {"x": GRID})
-    with tw.no_copies():
-        tensor = tw.load(path, "torch")["x"]
+    with tw.no_copies(), torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+        tensor = tw.load(path, "torch", mmap=True)["x"]
     assert os.path.abspath(path) in Path("/proc/self/maps").read_text()
     tensor.zero_()
     assert_same(READERS[path](path), GRID)
@@ -270,7 +274,7 @@ def test_capitals_spaces_and_accents_in_a_path(extension):
 
 @pytest.mark.parametrize("path", ["x.npz", "x.safetensors", "x.pt", "x.safetensors.index.json"])
 def test_any_name_stays_a_name(path):
-    names = ["file", "allow_pickle", "", "/a/b", "a.npy", "a", "<b>\x1b[31m\n", "名前"]
+    names = ["file", "allow_pickle", "", "/a/b", "a.npy", "a", "__MACOSX/._a", "<b>\x1b[31m\n", "名前"]
     tw.save(path, {name: np.array(at) for at, name in enumerate(names)})
     assert {name: each.tolist() for name, each in tw.load(path).items()} == {
         n: at for at, n in enumerate(names)
@@ -302,9 +306,80 @@ def test_what_cannot_be_saved_is_refused_and_leaves_nothing(path, tensors, keywo
     assert os.listdir() == []
 
 
+@pytest.mark.parametrize("real", ["x.npy", "x.npz", "x.safetensors", "x.pt", "x.safetensors.index.json"])
+def test_a_format_is_known_by_its_content(real):
+    tw.save(real, {"x": GRID})
+    for label in {"x", "x.th", "x.pth.tar", "x.bin", "x.weights", "x.onnx", *READERS} - {real}:
+        Path(label).write_bytes(Path(real).read_bytes())
+        (found,) = tw.load(label, "numpy").values()
+        assert_same(found, GRID)
+        assert tw.compare(real, label).ok
+
+
+def test_the_twins_that_macos_zips_are_not_arrays():
+    np.savez("x.npz", x=GRID)
+    with zipfile.ZipFile("x.npz", "a") as archive:
+        archive.writestr("__MACOSX/._x.npy", b"\0\5\x16\7" + bytes(100))
+    assert list(tw.load("x.npz")) == ["x"]
+
+
+def test_pytorchs_tensors_are_marked_in_safetensors():
+    for value, metadata, stored in [
+        (torch.ones(1), None, {"format": "pt"}),
+        (torch.ones(1), {"a": "é\n"}, {"a": "é\n", "format": "pt"}),
+        (torch.ones(1), {"format": "mlx"}, {"format": "mlx"}),
+        (np.ones(1), None, None),
+    ]:
+        tw.save("x.safetensors", {"x": value}, metadata=metadata)
+        assert safetensors.safe_open("x.safetensors", "numpy").metadata() == stored
+
+
+def test_a_tensor_of_an_unknown_dtype_does_not_block_the_others():
+    header = {
+        "new": {"dtype": "F3_E1M1", "shape": [32], "data_offsets": [0, 12]},
+        "x": {"dtype": "F32", "shape": GRID.shape, "data_offsets": [12, 108]},
+    }
+    text = json.dumps(header).encode()
+    Path("x.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + bytes(12) + GRID.tobytes())
+    weights = [onnx.TensorProto(name="new", dims=[1], data_type=99), numpy_helper.from_array(GRID, "x")]
+    Path("x.onnx").write_bytes(models.model([], [], [], weights).SerializeToString())
+    for path in ("x.safetensors", "x.onnx"):
+        with pytest.warns(UserWarning, match="skipped 'new'"):
+            np.testing.assert_equal(tw.load(path, "numpy"), {"x": GRID})
+
+
+@settings(max_examples=60)
+@given(st.data(), st.sampled_from(["f4", ">f4", "u1", ">c8"]))
+def test_a_tensor_written_in_pieces_is_whole(data, dtype):
+    shape = data.draw(arrays.array_shapes(min_dims=1, max_dims=4, max_side=7))
+    array = np.arange(np.prod(shape)).reshape(shape).astype(dtype)
+    view = array.transpose(data.draw(st.permutations(range(array.ndim))))[data.draw(st.slices(7))]
+    with pytest.MonkeyPatch.context() as patch:
+        for name, size in (("contents.ELEMENTS", 5), ("pieces.ELEMENTS", 5), ("pieces._BAND_BYTES", 100)):
+            patch.setattr(f"tensorway._files.{name}", size)
+        patch.setattr("tensorway._files.pieces._SPAN_BYTES", 40)
+        tw.save("x.npy", view)
+    assert_same(np.load("x.npy"), view.astype(view.dtype.newbyteorder("=")))
+
+
+def test_nesting_needs_none_of_the_callers_stack():
+    tree = GRID
+    for _ in range(100):
+        tree = {"a": tree}
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(len(inspect.stack(0)) + 60)
+    try:
+        assert list(flatten(tree)) == [".".join("a" * 100)]
+        with pytest.raises(tw.ArgumentError, match="100 deep"):
+            flatten([tree])
+    finally:
+        sys.setrecursionlimit(limit)
+
+
 def test_importing_tensorway_imports_no_optional_package():
     code = """
         import sys, tensorway
-        print({"click", "rich", "onnx", "safetensors", "torch", "onnxruntime", "google"} & set(sys.modules))
+        optional = {"click", "rich", "onnx", "safetensors", "torch", "onnxruntime", "google", "gguf"}
+        print(optional & set(sys.modules))
     """
     assert run_python(code) == "set()"
