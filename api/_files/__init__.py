@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from tensorway._files import formats, scales, selection
-from tensorway._files.casting import Casting, floating
+from tensorway._files.casting import Casting
 from tensorway._files.contents import Contents, Entry, PathLike, as_path, reading
 from tensorway._files.selection import Selection
 from tensorway._names import flatten, printable
 from tensorway.core import _native, frameworks
 from tensorway.core.backends import registry
 from tensorway.core.errors import ArgumentError, TensorwayError, UnsupportedError, located, type_name
+from tensorway.core.types import dtypes
 from tensorway.core.types.dtypes import DTypeLike
 from tensorway.core.types.info import TensorInfo
 
@@ -37,7 +38,8 @@ def load(
     to: "numpy", "torch" or any other backend; by default they are Tensors.
     info: reads the file as a raw dump that is laid out so.
     select: only the tensors under this name, such as "state_dict", without that prefix.
-    dtype: casts the floating tensors, except for counters and scales.
+    dtype: casts the floating tensors, except for counters and scales. An integer or complex dtype is for the
+        tensors of that kind which `to` cannot hold.
     dequantize: multiplies float8 weights by their scales, and decodes GGUF's block types.
     mmap: whether to map the file rather than read it. By default, safetensors and GGUF files are mapped,
         and others only if they are too large for memory. Writing to a tensor never changes the file.
@@ -52,7 +54,7 @@ def load(
         raise ArgumentError(f"dequantize must be True or False, not {dequantize!r}")
     if not isinstance(mmap, bool | None):
         raise ArgumentError(f"mmap must be True, False or None, not {mmap!r}")
-    casting = Casting(None if dtype is None else floating(dtype), dequantize, flag="dequantize=True")
+    casting = Casting(None if dtype is None else dtypes.dtype(dtype), dequantize, flag="dequantize=True")
     contents = formats.read(file, info, mmap)
     try:
         scales.pair(contents)

@@ -129,8 +129,10 @@ def _workplace(parent: Path, family: Sequence[str]) -> Iterator[Path]:
                 shared.mkdir(0o700)
             # The save before this one removes the folder and the lock as it ends.
             with suppress(FileNotFoundError):
-                if system.is_planted(shared):
-                    raise PermissionError(f"{str(shared)!r} is in the way, and is not a folder of yours")
+                if system.is_planted(shared) or (not os.access(shared, os.W_OK) and shared.exists()):
+                    raise PermissionError(
+                        f"{str(shared)!r} is in the way. Another user's save may have left it."
+                    )
                 if descriptor is not None:
                     stale, descriptor = descriptor, None
                     os.close(stale)

@@ -18,7 +18,9 @@ from tensorway._files.selection import matching
 from tensorway._names import some
 from tensorway.core import _native
 from tensorway.core._native import View
-from tensorway.core.errors import ArgumentError
+from tensorway.core.errors import ArgumentError, UnsupportedError
+from tensorway.core.exchange import python_values
+from tensorway.core.tensors import writes
 from tensorway.core.types import dtypes
 from tensorway.core.types.dtypes import DType, DTypeLike
 
@@ -39,6 +41,23 @@ def _range(dtype: DType) -> tuple[float, float]:
     """The smallest magnitude besides zero, and the largest."""
     info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
     return float(info.smallest_subnormal), float(info.max)
+
+
+def _cast_misfits(entries: dict[str, Entry], dtype: DType, can_hold: Callable[[Entry], bool]) -> None:
+    """An integer or complex dtype is only for the tensors of its kind that the destination cannot hold."""
+    kind = dtypes.INTEGERS if dtype in dtypes.INTEGERS else dtypes.COMPLEX if dtype in dtypes.COMPLEX else ()
+    misfits = [
+        name for name, each in entries.items() if each.is_tensor and each.dtype in kind and not can_hold(each)
+    ]
+    if not misfits:
+        floating(dtype)
+
+    def check(name: str, source: View) -> None:
+        if not python_values.fits(writes.as_numbers(source), dtype):
+            raise UnsupportedError(f"{name!r} has values that do not fit {dtype}")
+
+    for name in misfits:
+        entries[name] = replace(entries[name], dtype=dtype, is_cast=True, done=partial(check, name))
 
 
 class Casting:
@@ -63,6 +82,9 @@ class Casting:
             self.dequantized, self._notes = scales.dequantize(contents)
         self._settle_blocks(entries, kept)
         if dtype is None:
+            return
+        if dtype not in dtypes.FLOATS:
+            _cast_misfits(entries, dtype, can_hold)
             return
         exact, unscaled = scales.scale_names(entries), []
         for name, entry in entries.items():

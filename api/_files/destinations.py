@@ -45,7 +45,7 @@ class Destination:
 
     def for_size_of(self, contents: Contents) -> Destination:
         names = Names.of(self.path.name)
-        if not self.either_form or names is None or len(shards.groups(contents)) <= 1:
+        if not self.either_form or names is None or len(shards.groups(contents, self.form.keeps_ties)) <= 1:
             return self
         index = self.path.with_name(names.index)
         return Destination(index, formats.for_writing(index), True, self.is_folder)

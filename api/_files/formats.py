@@ -69,7 +69,7 @@ SHARDED = Format(
     "sharded",
     (".safetensors.index.json",),
     None,
-    partial(shards.write, safe.write),
+    partial(shards.write, safe.write, False),
     safe.DTYPES,
     has_metadata=True,
     check=safe.check,
@@ -78,7 +78,7 @@ SHARDED_PYTORCH = Format(
     "sharded PyTorch",
     (".bin.index.json",),
     None,
-    partial(shards.write, writer.write),
+    partial(shards.write, writer.write, True),
     writer.DTYPES,
     keeps_ties=True,
 )
@@ -87,7 +87,15 @@ ONNX = Format("onnx", (".onnx",), onnx_files.read_initializers, None)
 RAW = Format("raw", (".raw", ".bin"), _read_undescribed, raw_files.write, holds_one=True)
 FORMATS = (
     Format("npy", (".npy",), numpy_files.read_npy, numpy_files.write_npy, dtypes.NUMPY_OWN, "USVMmfc", True),
-    Format("npz", (".npz",), numpy_files.read_npz, numpy_files.write_npz, dtypes.NUMPY_OWN, "USVMmfc"),
+    Format(
+        "npz",
+        (".npz",),
+        numpy_files.read_npz,
+        numpy_files.write_npz,
+        dtypes.NUMPY_OWN,
+        "USVMmfc",
+        check=numpy_files.check_npz,
+    ),
     SAFETENSORS,
     SHARDED,
     SHARDED_PYTORCH,

@@ -90,7 +90,7 @@ def _decoded(shape: tuple[int, ...], stored: Entry, kind: Any) -> Entry:
 def _swapped(entry: Entry) -> Entry:
     def read() -> View:
         view = entry.read()
-        return _native.as_strided(view, view.shape, view.dtype, None, Trait.BYTE_SWAPPED)
+        return _native.to_tensor(_native.as_strided(view, view.shape, view.dtype, None, Trait.BYTE_SWAPPED))
 
     return entry if entry.dtype is dtypes.int8 else replace(entry, read=read)
 

@@ -99,11 +99,14 @@ def write_npy(path: Path, contents: Contents) -> None:
         _write_array(file, *contents.entries.values())
 
 
-def write_npz(path: Path, contents: Contents) -> None:
+def check_npz(contents: Contents) -> None:
     for name in contents.entries:
         # A member's name ends at a NUL, and a careless unzip would follow "..".
         if "\0" in name or ".." in name.replace("\\", "/").split("/")[:-1]:
             raise UnsupportedError(f"an .npz archive cannot hold the name {name!r}. Use .safetensors.")
+
+
+def write_npz(path: Path, contents: Contents) -> None:
     # Not numpy.savez, which takes the names as keywords and so cannot save one called "file".
     with zipfile.ZipFile(path, "w") as archive:
         for name, entry in contents.entries.items():

@@ -72,15 +72,16 @@ def pair(contents: Contents) -> None:
 
 def _block(length: int, count: int) -> tuple[int | None, bool]:
     """How many values along an axis share a scale, and whether another number would fit too."""
-    if not 0 < count <= length:
-        return (1 if count == 1 or count == length else None), False
-    least = -(-length // count)
-    power = 1 << (least - 1).bit_length()
-    if count == 1 or power == least or -(-length // power) != count:
-        return (least if length % count == 0 or power == least else None), False
-    # The last block is short, unless the axis also divides evenly into blocks of a less usual length.
-    is_even = length % count == 0
-    return (least if is_even and power != _USUAL_BLOCK else power), is_even
+    if count in (1, length):
+        return max(length // max(count, 1), 1), False
+    if not 0 < count < length:
+        return None, False
+    even = length // count if length % count == 0 else None
+    # With blocks of a power of two, the last one may be short.
+    power = 1 << (-(-length // count) - 1).bit_length()
+    if -(-length // power) != count or power == even:
+        return even, False
+    return (power if power == _USUAL_BLOCK else even or power), even is not None
 
 
 def _grid(weight: Entry, scale: Entry) -> tuple[int, ...]:
@@ -90,7 +91,8 @@ def _grid(weight: Entry, scale: Entry) -> tuple[int, ...]:
         return (1,) * rank
     if len(shape) == 1 and rank > 1 and weight.shape[0] != shape[0] == weight.shape[-1]:
         return (1,) * (rank - 1) + shape
-    return shape + (1,) * (rank - len(shape))
+    # Blocks have a scale with every axis. A shorter one must match the weight's first axes.
+    return shape + (1,) * (rank - len(shape)) if shape == weight.shape[: len(shape)] else shape
 
 
 def _floats(view: View) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from pathlib import Path
 
@@ -70,20 +70,26 @@ def read(index: Source, read_shard: Callable[[Path, int], tuple[Source, Contents
     return contents
 
 
-def groups(contents: Contents) -> list[dict[str, Entry]]:
+def groups(contents: Contents, keeps_ties: bool) -> list[dict[str, Entry]]:
     """As many tensors in each shard as fit or, if no size was asked for, the shards that they came in."""
     found: dict[str, dict[str, Entry]] = {}
+    homes: dict[Hashable, str] = {}
     most, count, filled = contents.max_shard_bytes or SHARD_BYTES, 0, 0
     for name, entry in contents.entries.items():
-        if filled and filled + entry.nbytes > most:
-            count, filled = count + 1, 0
-        filled += entry.nbytes
-        found.setdefault((not contents.max_shard_bytes and entry.shard) or f"{count:09}", {})[name] = entry
+        key = (entry.tie, entry.dtype) if keeps_ties and entry.tie is not None else name
+        if key not in homes:
+            if filled and filled + entry.nbytes > most:
+                count, filled = count + 1, 0
+            filled += entry.nbytes
+            homes[key] = (not contents.max_shard_bytes and entry.shard) or f"{count:09}"
+        found.setdefault(homes[key], {})[name] = entry
     return [found[key] for key in sorted(found)]
 
 
-def write(write_shard: Callable[[Path, Contents], None], path: Path, contents: Contents) -> None:
-    names, shards = Names.of(path.name), groups(contents)
+def write(
+    write_shard: Callable[[Path, Contents], None], keeps_ties: bool, path: Path, contents: Contents
+) -> None:
+    names, shards = Names.of(path.name), groups(contents, keeps_ties)
     assert names is not None
     places: dict[str, str] = {}
     for number, entries in enumerate(shards, 1):

@@ -17,11 +17,17 @@ from tensorway.core import _native
 from tensorway.core._native import View
 from tensorway.core.errors import FileError
 from tensorway.core.tensors.tensor import Tensor
+from tensorway.core.types import dtypes
 from tensorway.core.types.info import TensorInfo
 
 
 def fits_in_memory(nbytes: int) -> bool:
     return nbytes < 2**24 or nbytes <= system.memory_size() // 2
+
+
+def view_of(data: Array) -> View:
+    """Those bytes and no others, though they may be a part of a mapping."""
+    return _native.wrap(data, data.ctypes.data, data.shape, dtypes.uint8, readonly=not data.flags.writeable)
 
 
 class Source:
@@ -78,7 +84,12 @@ class Source:
 
     def entry(self, name: str, offset: int, info: TensorInfo) -> Entry:
         data = self.part(name, offset, info.nbytes)
-        return Entry(info.shape, info.dtype, lambda: Tensor.from_buffer(info, data()), done=self.evict)
+        shape, dtype = info.shape, info.dtype
+
+        def read() -> Tensor:
+            return _native.to_tensor(_native.as_strided(view_of(data()), shape, dtype))
+
+        return Entry(shape, dtype, read, done=self.evict)
 
     def evict(self, view: View) -> None:
         """Gives back the pages under a view, so that a pass over the file holds little of it at a time.

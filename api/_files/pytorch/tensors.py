@@ -11,7 +11,7 @@ import numpy as np
 from tensorway._files.contents import Array, Entry
 from tensorway._files.pytorch.archives import Archive, Record, Storage
 from tensorway._files.pytorch.unpickler import Inert, as_bytes, numpy_dtype
-from tensorway._files.source import Source
+from tensorway._files.source import Source, view_of
 from tensorway.core import _native
 from tensorway.core._native import StridedShape, Trait, View
 from tensorway.core.errors import FileError
@@ -153,9 +153,7 @@ class Tensors:
         if (data := self._in_use.get(record)) is None:
             data = self._in_use[record] = record.read()
         self._latest = data
-        return _native.wrap(
-            data, data.ctypes.data, data.shape, dtypes.uint8, readonly=not data.flags.writeable
-        )
+        return view_of(data)
 
     def _of_storage(
         self, storage: Storage, dtype: DType, offset: int, shape: Shape, stride: Shape, encoding: int
@@ -183,8 +181,8 @@ class Tensors:
             view = _native.as_strided(self._bytes(record), shape, unit, steps, encoding, start)
             if in_pairs:
                 dense = view if steps is None else _native.read(_native.to_ndarray(view).copy())
-                return _native.as_strided(dense, full, dtype)
-            return view
+                view = _native.as_strided(dense, full, dtype)
+            return _native.to_tensor(view)
 
         tie = None if is_empty else (record, start, shape, steps, dtype, encoding)
         return Entry(full, dtype, read, not record.is_compressed, done=self._source.evict, tie=tie)

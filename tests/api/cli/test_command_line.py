@@ -157,7 +157,8 @@ def test_run_takes_inputs_by_name_or_by_position():
     np.savez("both.npz", b=b, a=a)
     np.save("first.npy", a)
     np.save("second.npy", b)
-    for files in (["both.npz"], ["first.npy", "second.npy"]):
+    torch.save({"a": torch.tensor(a), "b": torch.tensor(b)}, "both.pt")
+    for files in (["both.npz"], ["both.pt"], ["first.npy", "second.npy"]):
         result = as_json("run", "m.onnx", *files, "-o", "out.npz")
         np.testing.assert_equal(dict(np.load("out.npz")), {"sum": a + b, "product": a * b})
         assert [result["outputs"][0][key] for key in ("name", "min", "max", "mean")] == ["sum", 5, 9, 7]

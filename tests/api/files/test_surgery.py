@@ -106,7 +106,11 @@ def test_load_selects_and_casts():
 
 
 def test_the_dtype_that_an_error_advises_works():
-    np.savez("x.npz", w=np.ones(2), step=np.float64(3), ids=np.arange(2))
+    np.savez("x.npz", w=np.float32([0.5]), ids=np.arange(200))
+    loaded = tw.load("x.npz", "jax", dtype="int32")
+    assert (loaded["w"].tolist(), loaded["ids"].tolist()) == ([0.5], list(range(200)))
+    with pytest.raises(tw.TensorwayError, match="'ids' has values that do not fit int8"):
+        tw.load("x.npz", "jax", dtype="int8")
     np.savez("floats.npz", w=np.ones(2), step=np.float64(3))
     with pytest.raises(tw.UnsupportedError, match="dtype="):
         tw.load("floats.npz", "jax")
@@ -181,6 +185,22 @@ def test_a_scale_follows_its_weight_through_selection_and_across_shards():
     assert_same(torch.load("out.pt"), {"fc.w": values.T})
 
 
+def test_blocks_are_dequantized_as_transformers_does():
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    codes, scale, _ = quantized((256, 384), (2, 3), (128, 128))
+    save_file({"weight": codes, "weight_scale_inv": scale}, "q.safetensors")
+    expected = Fp8Dequantize(None)._dequantize_one(codes, scale, torch.bfloat16)
+    assert_same(tw.load("q.safetensors", "torch", dtype="bfloat16", dequantize=True), {"weight": expected})
+
+
+@pytest.mark.parametrize("grid", [(2,), (7, 1), (10, 7), (1, 1, 2), (0, 1)])
+def test_a_scale_that_fits_no_blocks_is_refused(grid):
+    save_file({"w": torch.ones(10, 6).to(torch.float8_e5m2), "w_scale": torch.ones(grid)}, "q.safetensors")
+    with pytest.raises(tw.FileError, match="not per tensor, channel or block"):
+        tw.load("q.safetensors", dequantize=True)
+
+
 def test_exponents_stored_as_bytes_are_powers_of_two():
     codes = W.to(torch.float8_e4m3fn)
     save_file(
@@ -248,7 +268,8 @@ def round_trips_through_transformers(model, tied):
     assert safe_open("whole/model.safetensors", "pt").metadata() == {"format": "pt", **tied}
     assert set(load_file("whole/model.safetensors")) == set(state) - set(tied)
     assert len(json.loads(Path("bin/pytorch_model.bin.index.json").read_text())["weight_map"]) == len(state)
-    assert_same(tw.load("bin", "torch"), dict(state))
+    assert_same(loaded := tw.load("bin", "torch"), dict(state))
+    assert all(loaded[name].data_ptr() == loaded[first].data_ptr() for name, first in tied.items())
 
 
 T5_TIES = dict.fromkeys(
