@@ -41,6 +41,8 @@ def use(path, mmap):
         contents = formats.read(path, mmap=mmap)
     except tw.FileError:
         return
+    finally:
+        path.unlink()  # ext4 would flush a file that is written over, which is far slower
     for entry in contents.entries.values():
         if entry.is_tensor and entry.nbytes < 1 << 20:
             # Every element is read, so that the sanitizer sees any that lies outside.

@@ -100,12 +100,12 @@ def _is_cache_link(path: Path) -> bool:
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Puts off Ctrl-C and SIGTERM until the block has ended."""
+    """Puts off the exceptions of Ctrl-C and SIGTERM until the block has ended."""
     caught: list[int] = []
     on_main = threading.current_thread() is threading.main_thread()
-    # getsignal gives None for a handler that was set outside Python, which could not be put back.
+    # Python's own handlers only. SIG_DFL may stand for one that a C library set, which we could not put back.
     handlers = {each: signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGINT) if on_main}
-    handlers = {each: handler for each, handler in handlers.items() if handler is not None}
+    handlers = {each: handler for each, handler in handlers.items() if callable(handler)}
     try:
         for each in handlers:
             signal.signal(each, lambda number, _: caught.append(number))
