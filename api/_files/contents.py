@@ -147,6 +147,8 @@ class Entry:
 def _storage(value: object) -> View:
     """The value as a hand-off shows it: a packed or YUV tensor's storage, and a quantized one's integers."""
     view = _native.read(value)
+    if _native.traits(view) & _native.Trait.SCATTERED:
+        view = View(_native.hand_off(view, TENSORS, why=GATHER))
     _native.set_metadata(view, None)
     return view
 

@@ -24,7 +24,9 @@ GATHER = Reason("a file holds its elements dense and in order", "copy", asked=Tr
 
 
 def is_flat(view: View) -> bool:
-    return view.device.on_host and not _native.traits(view) & (Trait.ENCODINGS | Trait.NOT_DENSE)
+    """Whether a file can take its bytes as they lie."""
+    traits = _native.traits(_native.with_bools_checked(view))
+    return view.device.on_host and not traits & (Trait.ENCODINGS | Trait.NOT_DENSE)
 
 
 def regions(shape: Shape, most: int = ELEMENTS) -> Iterator[tuple[Shape, Shape]]:

@@ -71,10 +71,10 @@ class CopyLoops {
   CopyLoops(const View& source, const View& destination, const Transform& transform)
       : source_(source), destination_(destination), transform_(transform) {
     const bool formats = transform.mode != Transform::kStorage;
-    if (!formats && ((source.traits | destination.traits) & kScattered))
-      fail("UnsupportedError", "the frames' planes lie apart, so they have no storage to copy as a whole");
     const nb::handle from = formats ? source.field(kFormat) : nullptr;
     const nb::handle to = formats ? destination.field(kFormat) : nullptr;
+    if ((!from && (source.traits & kScattered)) || (!to && (destination.traits & kScattered)))
+      fail("UnsupportedError", "the frames' planes lie apart, so they have no storage to copy as a whole");
     to ? to_.add(to.attr("regions")(steps_of(destination))) : to_.add_strided(destination);
     if (to) padding_.add(to.attr("padding")(steps_of(destination)));
     if (transform.mode == Transform::kZeros) return;

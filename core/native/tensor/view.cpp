@@ -36,7 +36,6 @@ bool has_loose_bools(const View& view) {
 
 void View::set_metadata(nb::object given) {
   metadata = std::move(given);
-  traits &= ~kScattered;
   if (field(kFormat) && is_true(field(kFormat).attr("scattered"))) traits |= kScattered;
 }
 
