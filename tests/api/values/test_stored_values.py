@@ -10,7 +10,7 @@ import tensorway as tw
 @pytest.mark.parametrize("size", [2, 1 << 21])
 def test_a_file_holds_bools_as_0_or_1(tmp_path, name, size):
     tw.save(tmp_path / name, {"x": np.full(size, 255, np.uint8).view(bool)})
-    assert tw.load(tmp_path / name)["x"].tobytes() == b"\1" * size
+    assert tw.load(tmp_path / name, "numpy")["x"].tobytes() == b"\1" * size
 
 
 def test_a_file_holds_separate_planes_as_one_dense_frame(tmp_path):
