@@ -22,21 +22,11 @@ from tensorway.core.types.dtypes import DTypeLike
 from tensorway.core.types.info import TensorInfo, create, info_of
 from tensorway.core.types.shapes import ShapeLike, integer
 from tensorway.serving import _pickling
+from tensorway.serving._arguments import seconds
 from tensorway.serving._errors import PoolFullError
-from tensorway.serving._pool import handles as _handles
 from tensorway.serving._pool import segment as _segment
-from tensorway.serving._pool.segment import Segment
+from tensorway.serving._pool.segment import Segment, Slot
 from tensorway.serving._pool.shared_file import Address
-
-_FIRST_PAUSE, _LONGEST_PAUSE = 50e-6, 2e-3
-
-
-def _seconds(value: object, what: str) -> float:
-    if not isinstance(value, numbers.Real) or not float(value) >= 0:
-        raise ArgumentError(
-            f"{what} must be a number of seconds, 0 or more (math.inf for no end), not {value!r}"
-        )
-    return float(value)
 
 
 def _aligned(size: int) -> int:
@@ -68,8 +58,8 @@ class SharedPool:
             raise ArgumentError(f"a pool has 1 byte or more, not {nbytes}")
         if not isinstance(directory, str | os.PathLike):
             raise ArgumentError(f"directory must be a path, not {directory!r}")
-        waits = _seconds(timeout, "timeout"), _seconds(handle_ttl, "handle_ttl")
-        self._start(_segment.create(_aligned(nbytes), os.fspath(directory)), *waits, os.getpid())
+        waits = seconds(timeout, "timeout"), seconds(handle_ttl, "handle_ttl")
+        self._start(_segment.create(_aligned(nbytes), os.fspath(directory), waits[0]), *waits, os.getpid())
 
     def _start(self, segment: Segment, timeout: float, handle_ttl: float, owner: int | None) -> None:
         self._segment: Segment | None = segment
@@ -134,7 +124,7 @@ class SharedPool:
         return _native.to_tensor(self._allocate(info, self._deadline(timeout)))
 
     def _deadline(self, timeout: float | None) -> float:
-        return time.monotonic() + (self._timeout if timeout is None else _seconds(timeout, "timeout"))
+        return time.monotonic() + (self._timeout if timeout is None else seconds(timeout, "timeout"))
 
     def _allocate(self, info: TensorInfo, deadline: float) -> View:
         size = info.mem_size
@@ -150,30 +140,29 @@ class SharedPool:
         return memory.place(raw, info, -info._strided.low)
 
     def _wait_for(self, size: int, deadline: float) -> View:
-        """It polls, as a holder that is killed tells nobody."""
-        start, pause = time.monotonic(), _FIRST_PAUSE
+        start, waits = time.monotonic(), None
         while True:
             segment = self._open_segment()
             if size > self._nbytes:
                 raise PoolFullError(f"the tensor needs {size} bytes, and the whole pool has {self._nbytes}")
-            if (raw := segment.take(size, _handles.slot_bytes)) is not None:
-                return raw
+            if lease := segment.take(size, deadline):
+                return lease.bytes()
             now = time.monotonic()
             # An old handle may only be deep in a queue, so it is given up last of all.
             if now >= min(deadline, start + self._handle_ttl) and math.isfinite(self._handle_ttl):
-                segment.expire(self._handle_ttl)
-                if (raw := segment.take(size, _handles.slot_bytes)) is not None:
-                    return raw
+                segment.expire(self._handle_ttl, deadline)
+                if lease := segment.take(size, deadline):
+                    return lease.bytes()
             if now >= deadline:
-                free, unopened = self._open_segment().usage()
+                free, unopened = self._open_segment().usage(deadline)
                 raise PoolFullError(
                     f"no room for {size_in_words(size)} after {now - start:.2g} s: of the pool's "
                     f"{size_in_words(self._nbytes)}, {size_in_words(sum(free))} are free, at most "
                     f"{size_in_words(max(free, default=0))} in one piece, and {unopened} handles are "
                     "unopened. Drop tensors that are done with, or use a larger pool or timeout."
                 )
-            time.sleep(min(pause, deadline - now))
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            waits = waits or _segment.pauses()
+            time.sleep(min(next(waits), deadline - now))
 
     def close(self) -> None:
         """Ends the pool: unopened handles go stale, and open tensors stay valid.
@@ -206,3 +195,16 @@ def _join(address: tuple[Any, ...], timeout: float, handle_ttl: float) -> Shared
     pool = SharedPool.__new__(SharedPool)
     pool._start(_segment.attach(Address(*address)), timeout, handle_ttl, None)
     return pool
+
+
+@pickling.restorer("SharedTensor")
+def _open_handle(
+    pool: tuple[Any, ...],
+    slot: tuple[int, int, int],
+    ticket: tuple[int, int],
+    offset: int,
+    readonly: bool,
+    **fields: Any,
+) -> Tensor:
+    lease = _segment.attach(Address(*pool)).redeem(Slot(*slot), *ticket)
+    return _native.to_tensor(memory.place(lease.bytes(readonly), create(**fields), offset))

@@ -6,6 +6,11 @@ import os
 import struct
 import sys
 import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import call
+
+from tensorway.serving._pool.uninterrupted import Step
 
 if sys.platform == "linux":
     import fcntl
@@ -28,23 +33,35 @@ class LockFile:
         """The same file with locks of its own, which dup() would not give."""
         return LockFile(os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDWR))
 
-    def _call(self, command: int, kind: int, span: Span) -> bytes:
+    def _step(self, command: int, kind: int, span: Span) -> Callable[[], bytes]:
         start, stop = span
-        return fcntl.fcntl(self.descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, start, stop - start, 0))
+        request = _FLOCK.pack(kind, os.SEEK_SET, start, stop - start, 0)
+        return partial(fcntl.fcntl, self.descriptor, command, request)
 
-    def share(self, span: Span) -> None:
-        self._call(fcntl.F_OFD_SETLK, fcntl.F_RDLCK, span)
+    # These three give a step that runs no Python. See uninterrupted.py.
 
-    def exclude(self, span: Span) -> None:
-        """Waits until no other open file has a lock there."""
-        self._call(fcntl.F_OFD_SETLKW, fcntl.F_WRLCK, span)
+    def sharing(self, span: Span) -> Step:
+        return self._step(fcntl.F_OFD_SETLK, fcntl.F_RDLCK, span)
 
-    def unlock(self, span: Span) -> None:
-        self._call(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, span)
+    def unlocking(self, span: Span) -> Step:
+        return self._step(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, span)
+
+    def found_unlocked(self, span: Span) -> Iterator[bool]:
+        """One answer, which is looked up only when it is asked for."""
+        replies = map(call, [self._step(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, span)])
+        return map(bytes.startswith, replies, [struct.pack("h", fcntl.F_UNLCK)])
+
+    def exclude(self, span: Span) -> bool:
+        """Locks the span, unless another open file has a lock there."""
+        try:
+            self._step(fcntl.F_OFD_SETLK, fcntl.F_WRLCK, span)()
+        except BlockingIOError:
+            return False
+        return True
 
     def locked(self, span: Span) -> Span | None:
         """Some lock of another open file that overlaps the span."""
-        kind, _, start, length, _ = _FLOCK.unpack(self._call(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, span))
+        kind, _, start, length, _ = _FLOCK.unpack(self._step(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, span)())
         return None if kind == fcntl.F_UNLCK else (start, start + length)
 
     def unlocked(self, spans: list[Span]) -> list[Span]:

@@ -7,6 +7,7 @@ is killed between any two writes leaves the table sound.
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from tensorway.serving._pool.range_locks import Span
 CAPACITY = 2**16
 _SERIAL, _ROWS = 0, 1
 _COUNTERS = 8
-_COLUMNS = 5
+_COLUMNS = 6
 NBYTES = 8 * (_COUNTERS + _COLUMNS * CAPACITY)
 
 
@@ -28,21 +29,22 @@ class Tickets:
         words = memory.view(np.int64)
         self._counters = words[:_COUNTERS].data
         self._table = words[_COUNTERS:].reshape(_COLUMNS, CAPACITY)
-        self._slot, self._ticket, self._start, self._stop, self._issued = self._table
+        self._slot, self._ticket, self._start, self._stop, self._issued, self._sender = self._table
 
     def serial(self) -> int:
         """A number that this pool never gives again."""
         self._counters[_SERIAL] += 1
         return self._counters[_SERIAL]
 
-    def issue(self, slot: int, span: Span) -> tuple[int, int]:
-        """The row and the ticket of a new handle."""
+    def issue(self, slot: int, span: Span, sender: int) -> tuple[int, int]:
+        """The row and the ticket of a new handle. One with a `sender` is lost once that process ends."""
         row, ticket = self._spare_row(slot), self.serial()
         if self._slot[row] != slot:
             self._slot[row] = 0
             self._start[row], self._stop[row] = span
             self._slot[row] = slot
         self._issued[row] = time.monotonic_ns()
+        self._sender[row] = sender
         self._ticket[row] = ticket
         return row, ticket
 
@@ -79,6 +81,14 @@ class Tickets:
         """Gives up on the handles that have gone unopened for that long."""
         rows = self._counters[_ROWS]
         self._ticket[:rows][time.monotonic_ns() - self._issued[:rows] >= seconds * 1e9] = 0
+
+    def expire_orphans(self, is_alive: Callable[[int], object]) -> None:
+        """Gives up on the handles whose sender has ended."""
+        rows = self._counters[_ROWS]
+        tickets, senders = self._ticket[:rows], self._sender[:rows]
+        for sender in set(senders[tickets != 0].tolist()) - {0}:
+            if not is_alive(sender):
+                tickets[senders == sender] = 0
 
     def unopened(self) -> int:
         return int(np.count_nonzero(self._ticket[: self._counters[_ROWS]]))

@@ -4,10 +4,12 @@ python pool_scenarios.py SCENARIO START_METHOD
 """
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import pickle
 import random
+import resource
 import signal
 import sys
 import time
@@ -198,6 +200,99 @@ def closed_by_a_signal(context):
         with contextlib.suppress(tw.ClosedError):
             while True:
                 assert pool.put(np.arange(8)).tolist() == list(range(8))
+
+
+def interrupts(context):
+    """A real signal, at any point of putting a tensor, opening a handle and dropping them."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    chance, values = random.Random(0), np.arange(8)
+    with serving.SharedPool(128, timeout=0) as pool:
+        kept = pool.put(-values)
+        handle = pickle.dumps(kept)
+        for _ in range(1500):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, 5e-4))
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    pool.put(values)
+                    pickle.loads(handle)
+                time.sleep(20)
+                raise AssertionError("the interrupt was swallowed")
+            except KeyboardInterrupt:
+                pass
+            assert pool.available == 64
+        assert kept.tolist() == (-values).tolist()
+        del kept
+        assert pool.available == 128
+
+
+def stop_inside(pipe, pool):
+    from tensorway.serving._pool.tickets import Tickets
+
+    Tickets.forget = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+    pipe.send(pool.put(np.arange(3)).tolist())
+
+
+def stopped_process(context):
+    with serving.SharedPool(1024, timeout=0.01) as pool:
+        tensor = pool.put(np.arange(2))
+        handle = pickle.dumps(tensor)
+        process, pipe = start(context, stop_inside, pool)
+        os.waitpid(process.pid, os.WUNTRACED)
+        try:
+            for call in (lambda: pool.put(np.ones(1)), lambda: pickle.loads(handle)):
+                try:
+                    call()
+                    raise AssertionError("it went past the mutex")
+                except TimeoutError as error:
+                    assert "stopped" in str(error)  # noqa: PT017
+        finally:
+            os.kill(process.pid, signal.SIGCONT)
+        assert pipe.recv() == [0, 1, 2]
+        assert pickle.loads(handle).tolist() == [0, 1]
+
+
+def put_and_end(pipe, pool):
+    pipe.send(pool.put(np.arange(8)))
+
+
+def sender_that_ended(context):
+    with serving.SharedPool(64, timeout=0) as pool:
+        process, pipe = start(context, put_and_end, pool)
+        process.join()
+        with contextlib.suppress(serving.PoolFullError):
+            pool.put(np.zeros(8))
+        assert pipe.recv().tolist() == list(range(8))
+
+
+def loader_that_breaks_early(context):
+    """The pool holds nine batches, and each epoch leaves up to four unread."""
+    from torch.utils.data import DataLoader
+
+    samples = [np.full(1000, number, np.float32) for number in range(64)]
+    with serving.SharedPool(9 * 20_032) as pool:
+        collate = functools.partial(serving.collate, pool=pool)
+        loader = DataLoader(samples, 4, num_workers=2, collate_fn=collate, multiprocessing_context=context)
+        for _ in range(8):
+            for step, batch in enumerate(loader):
+                assert batch.inputs.numpy()[:, -1].tolist() == list(range(4 * step, 4 * step + 4))
+                if step == 1:
+                    time.sleep(0.05)  # for the workers to get ahead
+                    break
+        del batch
+        assert pool.available == pool.nbytes
+
+
+def fork_without_descriptors(context):
+    with serving.SharedPool(64, timeout=0) as pool:
+        tensor = pool.put(np.arange(8))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with contextlib.suppress(OSError):
+            while True:
+                os.dup(0)
+        if not (child := os.fork()):
+            tensor.close()
+            os._exit(pool.available)
+        assert os.waitpid(child, 0)[1] == pool.available == 0
 
 
 def owner(context):

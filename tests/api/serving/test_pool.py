@@ -211,6 +211,21 @@ def test_threads_and_the_garbage_collector_share_a_pool():
         assert pool.available == 2**20
 
 
+def test_a_slot_stays_locked_while_threads_open_and_drop_it(pool):
+    def work(handles):
+        for handle in handles:
+            tensor = pickle.loads(handle)
+            assert segment._file.locked((tensor.address - segment.base, 2**40))
+            del tensor
+
+    segment, tensor = pool._segment, pool.put(np.arange(512))
+    handles = [[pickle.dumps(tensor) for _ in range(300)] for _ in range(4)]
+    del tensor
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, handles))
+    assert pool.available == 4096
+
+
 def test_tensors_outlive_their_pool_and_handles_do_not():
     with SharedPool(2**16) as pool:
         dropped, kept = pool.empty(5000, "uint8"), pool.put(np.arange(2000))

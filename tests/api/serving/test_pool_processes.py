@@ -45,6 +45,26 @@ def test_a_signal_handler_can_close_the_pool():
     run("closed_by_a_signal", "fork")
 
 
+def test_ctrl_c_is_never_swallowed_and_loses_no_slot():
+    run("interrupts", "fork")
+
+
+def test_a_stopped_process_holds_the_others_up_only_until_their_timeout():
+    run("stopped_process", "fork")
+
+
+def test_a_data_loader_that_breaks_early_does_not_fill_the_pool():
+    run("loader_that_breaks_early", "fork")
+
+
+def test_the_handle_of_any_other_sender_outlives_it_in_a_full_pool():
+    run("sender_that_ended", "fork")
+
+
+def test_a_child_with_no_descriptor_to_spare_leaves_its_parents_locks_alone():
+    run("fork_without_descriptors", "fork")
+
+
 @pytest.fixture
 def owner():
     command = [sys.executable, SCENARIOS, "owner", "spawn"]
