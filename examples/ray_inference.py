@@ -8,6 +8,7 @@ import argparse
 import os
 import site
 import tempfile
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -32,8 +33,8 @@ def build_model():
     ).SerializeToString()
 
 
-def start_local_cluster(home):
-    """Starts Ray so that it listens on loopback and contacts nothing else. Call it before importing ray."""
+def keep_ray_offline(home):
+    """Makes the nodes that this process starts contact nothing else. Call it before importing ray."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too: no probe for the node's address
     # Even with statistics off, Ray 2.61 asks the clouds' metadata services where it runs, unless this
@@ -41,6 +42,10 @@ def start_local_cluster(home):
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     os.environ["PYTHONUSERBASE"] = site.getuserbase()
     os.environ["HOME"] = home
+
+
+def start_local_cluster(home):
+    keep_ray_offline(home)
     import ray
 
     ray.init(
@@ -58,26 +63,33 @@ class Predictor:
         self.model = tw.Model(source)
 
     def predict(self, x):
-        # x is a read-only Tensor on the object store's memory, and ONNX Runtime reads it there.
+        import ray
+
+        # x is a read-only Tensor on this node's object store, and ONNX Runtime reads it there.
         with tw.no_copies():
-            return self.model(x).y
+            return self.model(x).y, ray.util.get_node_ip_address()
 
 
-def run(actors, batches):
+def predictions(actors, batches):
+    """Checks each answer, and yields a line about it."""
     import ray
 
-    source = ray.put(build_model())
-    predictors = [ray.remote(Predictor).remote(source) for _ in range(actors)]
-    inputs = [np.random.default_rng(seed).standard_normal((512, 1024), np.float32) for seed in range(batches)]
-    # A Tensor, unlike a torch.Tensor or an OrtValue, goes into the store as one raw buffer.
-    stored = [ray.put(tw.as_tensor(x)) for x in inputs]
-    answers = [predictors[index % actors].predict.remote(x) for index, x in enumerate(stored)]
-
-    for x, answer in zip(inputs, answers, strict=True):
-        y = ray.get(answer)
-        np.testing.assert_allclose(y.numpy(copy=False), x @ WEIGHTS, rtol=1e-3, atol=1e-3)
-        shared = y.readonly and ray.get(answer).address == y.address
-        print(f"{y.shape}: right, and {'read in place' if shared else 'copied'}")
+    # If a node dies, Ray starts its actor on another, and runs the calls whose answers were lost again.
+    actor = ray.remote(scheduling_strategy="SPREAD", num_cpus=1, max_restarts=3, max_task_retries=3)(
+        Predictor
+    )
+    source, pending = ray.put(build_model()), deque()
+    predictors = [actor.remote(source) for _ in range(actors)]
+    for index in range(batches):
+        x = np.random.default_rng(index).standard_normal((512, 1024), np.float32)
+        # A Tensor, unlike a torch.Tensor or an OrtValue, goes into the store as one raw buffer.
+        pending.append((x, predictors[index % actors].predict.remote(ray.put(tw.as_tensor(x)))))
+        while len(pending) > (2 * actors if index < batches - 1 else 0):
+            x, answer = pending.popleft()
+            y, node = ray.get(answer)
+            np.testing.assert_allclose(y.numpy(copy=False), x @ WEIGHTS, rtol=1e-3, atol=1e-3)
+            shared = y.readonly and ray.get(answer)[0].address == y.address
+            yield f"{y.shape} from {node}: right, and {'read in place' if shared else 'copied'}"
 
 
 def main():
@@ -92,7 +104,8 @@ def main():
         try:
             if address is not None:
                 ray.init(address)
-            run(actors=2, batches=6)
+            for line in predictions(actors=2, batches=6):
+                print(line)
         finally:
             ray.shutdown()
 

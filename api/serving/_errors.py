@@ -25,3 +25,11 @@ class MessageTooLargeError(ProtocolError):
 
 class RemoteError(TensorwayError, RuntimeError):
     """The server answered with the protocol's error reply."""
+
+
+class QueueFullError(TensorwayError, RuntimeError):
+    """A Batcher already holds `max_queue` requests."""
+
+
+class RequestExpiredError(TensorwayError, TimeoutError):
+    """A request's timeout passed while it waited in a Batcher's queue."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import struct
+from collections.abc import Sequence
 from itertools import chain
 from math import prod
 from typing import Any
@@ -14,13 +16,14 @@ from tensorway.core._native import StridedShape, Trait, View
 from tensorway.core.backends import registry
 from tensorway.core.backends.neutral import TENSORS
 from tensorway.core.copy import tracing
-from tensorway.core.copy.reasons import reasons_for
-from tensorway.core.errors import UnsupportedError, type_name
+from tensorway.core.copy.reasons import Reason, reasons_for
+from tensorway.core.errors import UnsupportedError
+from tensorway.core.models.runtime import ValueInfo
 from tensorway.core.tensors import writes
 from tensorway.core.tensors.tensor import Tensor
 from tensorway.core.types import dtypes, shapes
 from tensorway.core.types.dtypes import DType
-from tensorway.core.types.shapes import Shape
+from tensorway.serving import _text
 from tensorway.serving._errors import ProtocolError
 from tensorway.serving._protocol.json import Constant, shown
 
@@ -35,29 +38,37 @@ DATATYPES: dict[str, DType | None] = {
     "BF16": dtypes.bfloat16,
     "BYTES": None,
 }
-_NAMES = {dtype: name for name, dtype in DATATYPES.items()}
+NAMES = {dtype: name for name, dtype in DATATYPES.items()}
 _LENGTH = struct.Struct("<I")
+_ODD_BOOLS = Reason("a bool's byte is above 1, and the protocol allows only 0 and 1", "bool", asked=True)
+
+
+def is_string(value: ValueInfo) -> bool:
+    return value.type in ("tensor(string)", "optional(tensor(string))")
 
 
 def datatype(dtype: DType | None) -> str:
-    if dtype not in _NAMES:
+    if dtype not in NAMES:
         raise UnsupportedError(f"the protocol has no {dtype}. Cast to one of: {', '.join(DATATYPES)}.")
-    return _NAMES[dtype]
+    return NAMES[dtype]
 
 
-def _objects(items: list[bytes], shape: Shape) -> Array:
+def _objects(items: list[bytes], shape: Sequence[int]) -> Array:
     return np.fromiter(items, object, len(items)).reshape(shape)
 
 
-def from_binary(raw: View, offset: int, size: int, dtype: DType | None, shape: Shape) -> Tensor | Array:
+def from_binary(
+    raw: View, offset: int, size: int, dtype: DType | None, shape: Sequence[int]
+) -> Tensor | Array:
     """`size` is known to fit the shape, and to lie within the bytes."""
-    data = _native.to_ndarray(raw)[offset : offset + size]
-    if dtype is None:
-        return _objects(_strings(data.data, prod(shape)), shape)
-    if dtype is dtypes.bool and data.max(initial=0) > 1:  # frameworks compute wrongly with any other byte
-        raise ProtocolError(f"a BOOL must be the byte 0 or 1, not {data.max()}")
+    if dtype is None or dtype is dtypes.bool:
+        data = _native.to_ndarray(raw)[offset : offset + size]
+        if dtype is None:
+            return _objects(_strings(data.data, prod(shape)), shape)
+        if data.max(initial=0) > 1:  # frameworks compute wrongly with any other byte
+            raise ProtocolError(f"a BOOL must be the byte 0 or 1, not {data.max()}")
     view = (
-        _native.as_strided(raw, shape, dtype, offset=offset)
+        _native.as_strided(raw, shape, dtype, None, 0, offset)
         if size
         else _native.allocate(StridedShape(shape, dtype))
     )
@@ -76,11 +87,11 @@ def _strings(data: memoryview, count: int) -> list[bytes]:
     return items
 
 
-def miscounted(shape: Shape, count: int) -> ProtocolError:
+def miscounted(shape: Sequence[int], count: int) -> ProtocolError:
     return ProtocolError(f'the shape {list(shape)} has {prod(shape)} elements, but "data" has {count}')
 
 
-def _flat(data: list[Any], shape: Shape) -> list[Any]:
+def _flat(data: list[Any], shape: Sequence[int]) -> list[Any]:
     if len(shape) < 2 or not data or type(data[0]) is not list:
         if len(data) != prod(shape):
             raise miscounted(shape, len(data))
@@ -93,18 +104,17 @@ def _flat(data: list[Any], shape: Shape) -> list[Any]:
     return level
 
 
-def from_json(data: list[Any], dtype: DType | None, shape: Shape) -> Tensor | Array:
+def from_json(data: list[Any], dtype: DType | None, shape: Sequence[int]) -> Tensor | Array:
     """No element changes on the way, but for a number's rounding to a float dtype."""
-    items, name = _flat(data, shape), _NAMES[dtype]
+    items, name = _flat(data, shape), NAMES[dtype]
     if dtype is None or dtype is dtypes.bool:
         allowed: set[type] = {str} if dtype is None else {bool}
     else:
         allowed = {int, float, Constant}
     kinds = set(map(type, items))
     if not kinds <= allowed:
-        raise ProtocolError(
-            f"{shown(next(x for x in items if type(x) not in allowed))} is not a {name} element"
-        )
+        at = next(at for at, item in enumerate(items) if type(item) not in allowed)
+        raise ProtocolError(f"{shown(items[at])} is not a {name} element, at index {_text.index(at, shape)}")
     if dtype is None:
         try:
             return _objects([item.encode() for item in items], shape)
@@ -133,35 +143,45 @@ def _floats(items: list[Any], dtype: DType) -> Array:
     return array
 
 
-def _is_text(value: object) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.dtype.kind in "OSUT"
-    for _ in range(64):
-        if isinstance(value, list | tuple) and value:
-            value = value[0]
-    return isinstance(value, str | bytes)
+def _class_scores(maps: list[Any]) -> tuple[Array, str]:
+    """ZipMap's output, a map from classes to scores for each row, as a matrix and its columns' names."""
+    classes = list(maps[0])
+    for index, row in enumerate(maps):
+        if not isinstance(row, dict) or row.keys() != maps[0].keys():
+            raise UnsupportedError(f"maps go as a matrix, so row {index} must have the keys of row 0")
+    rows = [[row[name] for name in classes] for row in maps]
+    if set(map(type, classes)) - {int, str} or set(map(type, chain.from_iterable(rows))) - {float}:
+        raise UnsupportedError("a map must be from integers or strings to floats")
+    scores = np.array(rows, np.float64)
+    with np.errstate(over="ignore"):
+        narrow = scores.astype(np.float32)
+    return narrow if np.array_equal(narrow, scores, equal_nan=True) else scores, json.dumps(classes)
 
 
-def prepare(value: object) -> Tensor | Array:
-    """A tensor that the protocol can carry, or an array of bytes objects."""
-    if _is_text(value):
-        array = np.array(value, object)
-        items = array.ravel().tolist()
-        for item in items:
-            if not isinstance(item, str | bytes):
-                raise UnsupportedError(f"a BYTES element must be a str or bytes, not a {type_name(item)}")
+def prepare(value: object) -> tuple[Tensor | Array, str, dict[str, Any]]:
+    """A tensor that the protocol can carry, or an array of bytes objects; its datatype; its parameters."""
+    if _text.is_text(value):
+        array = _text.strings(value)
         try:
-            return _objects([item.encode() if isinstance(item, str) else item for item in items], array.shape)
+            items = [item.encode() if isinstance(item, str) else item for item in array.ravel().tolist()]
         except UnicodeEncodeError as error:
             raise UnsupportedError(f"a string has no UTF-8 form: {error}") from None
-    tensor = _native.as_tensor(value)
-    datatype(tensor.dtype)
+        return _objects(items, array.shape), "BYTES", {}
+    parameters = {}
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        value, parameters["classes"] = _class_scores(value)
+    try:
+        tensor = _native.as_tensor(value)
+    except UnsupportedError:
+        _text.refuse_mixed(value)
+        raise
+    name = datatype(tensor.dtype)
     if tensor._metadata and (tensor._metadata.format or tensor._metadata.quant):
         raise UnsupportedError(
             "the protocol cannot say that a tensor is packed or quantized. Send to_format('ND') or "
             "astype('float32') for its values, or numpy() for its stored elements."
         )
-    return tensor.to_host()
+    return tensor.to_host(), name, parameters
 
 
 def to_binary(value: Tensor | Array) -> memoryview:
@@ -173,7 +193,11 @@ def to_binary(value: Tensor | Array) -> memoryview:
     if gaps := reasons_for(value, Trait.NOT_DENSE):
         tracing.check("the message", gaps, value.nbytes)
         value = _native.hand_off(value, TENSORS, why=gaps[0])
-    return _native.to_ndarray(shapes.as_bytes(value)).data.toreadonly()
+    data = _native.to_ndarray(shapes.as_bytes(value))
+    if value.dtype is dtypes.bool and data.max(initial=0) > 1:
+        tracing.record([_ODD_BOOLS], data.size)
+        data = np.minimum(data, 1)
+    return data.data.toreadonly()
 
 
 def to_json(value: Tensor | Array) -> list[Any]:

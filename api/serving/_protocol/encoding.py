@@ -1,10 +1,11 @@
-"""Writes the Open Inference Protocol's requests, responses, errors and model metadata."""
+"""Writes the Open Inference Protocol's requests and responses over HTTP."""
 
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,50 +14,43 @@ from tensorway.core.errors import (
     ArgumentError,
     NoSuchOutputError,
     TensorwayError,
-    UnsupportedError,
     located,
     type_name,
 )
-from tensorway.core.models.runtime import ValueInfo
-from tensorway.core.tensors.tensor import Tensor
 from tensorway.core.types.outputs import Outputs
-from tensorway.serving._errors import MessageTooLargeError, ProtocolError
+from tensorway.serving._errors import ProtocolError
 from tensorway.serving._protocol import elements as _elements
 from tensorway.serving._protocol.json import shown
 from tensorway.serving._protocol.messages import JSON_LENGTH, InferenceRequest, Message
 
-if TYPE_CHECKING:
-    from tensorway._model import Model
-
-_LONGEST_ERROR = 2000
-_PLATFORMS = {"ort": "onnx_onnxv1"}
+_BINARY_ONLY = ("FP16", "BF16")
 _UNSUPPORTED_EXTENSIONS = ("classification", "shared_memory_region")
 
 
-def _message(document: dict[str, Any], binary: Sequence[memoryview] = (), status: int = 200) -> Message:
+def json_message(document: dict[str, Any], binary: Sequence[memoryview] = (), status: int = 200) -> Message:
     present = {name: value for name, value in document.items() if value is not None}
-    text = json.dumps(present, separators=(",", ":")).encode()
+    head = json.dumps(present, separators=(",", ":")).encode()
     headers = {"Content-Type": "application/json"}
     if binary:
-        text += b" " * (-len(text) % ALIGNMENT)  # so that the receiver can use the data where it lands
-        headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(text))}
+        head += b" " * (-len(head) % ALIGNMENT)  # so that the receiver can use the data where it lands
+        headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(head))}
     # In chunked transfer coding, an empty chunk would end the body.
-    chunks = (memoryview(text), *filter(len, binary))
+    chunks = (memoryview(head), *filter(len, binary))
     return Message(chunks, headers | {"Content-Length": str(sum(map(len, chunks)))}, status)
 
 
-def _text(value: object, what: str) -> str:
+def text(value: object, what: str) -> str:
     if not isinstance(value, str):
         raise ArgumentError(f"{what} must be a string, not a {type_name(value)}")
     return value
 
 
-def _parameters(given: object) -> dict[str, Any]:
+def checked_parameters(given: object) -> dict[str, Any]:
     if not isinstance(given, Mapping | None):
         raise ArgumentError(f"parameters must be a dict, not a {type_name(given)}")
     parameters = {}
     for name, value in (given or {}).items():
-        parameters[_text(name, "a parameter's name")] = (
+        parameters[text(name, "a parameter's name")] = (
             value.item() if isinstance(value, np.generic) else value
         )
         if not isinstance(parameters[name], str | int | float):
@@ -66,10 +60,31 @@ def _parameters(given: object) -> dict[str, Any]:
     return parameters
 
 
-def _by_name(tensors: object, role: str) -> dict[str, Any]:
+def by_name(tensors: object, role: str) -> dict[str, Any]:
     if not isinstance(tensors, Mapping | Outputs):
         raise ArgumentError(f"the {role}s must be a dict from names to tensors, not a {type_name(tensors)}")
-    return {_text(name, f"an {role}'s name"): value for name, value in tensors.items()}
+    return {text(name, f"an {role}'s name"): value for name, value in tensors.items()}
+
+
+def output_names(outputs: object) -> list[str]:
+    if not isinstance(outputs, Iterable | None):
+        raise ArgumentError(f"outputs must be a list of names, not a {type_name(outputs)}")
+    names = [outputs] if isinstance(outputs, str) else outputs or ()
+    return list(dict.fromkeys(text(each, "an output's name") for each in names))
+
+
+def asked_for(outputs: object, request: object) -> tuple[InferenceRequest, dict[str, Any]]:
+    """The request, or an empty one for None; and the outputs that it asks for."""
+    if not isinstance(request, InferenceRequest | None):
+        raise ArgumentError(f"request must be an InferenceRequest, not a {type_name(request)}")
+    asked, values = request or InferenceRequest(inputs={}), by_name(outputs, "output")
+    for name in asked.outputs or ():
+        if name not in values:
+            raise NoSuchOutputError(f"there is no output {shown(name)}. The outputs are: {list(values)}")
+        # To ignore one would answer another question than was asked.
+        for extension in filter(asked.output_parameters.get(name, {}).get, _UNSUPPORTED_EXTENSIONS):
+            raise ProtocolError(f'output {shown(name)}: the parameter "{extension}" is not supported')
+    return asked, {name: values[name] for name in asked.outputs or values}
 
 
 def _tensors(
@@ -78,17 +93,19 @@ def _tensors(
     records, binary = [], []
     for name, given in values.items():
         try:
-            value = _elements.prepare(given)
-            datatype = _elements.datatype(value.dtype if isinstance(value, Tensor) else None)
+            value, datatype, parameters = _elements.prepare(given)
             record: dict[str, Any] = {"name": name, "shape": value.shape, "datatype": datatype}
             if is_binary(name):
                 binary.append(_elements.to_binary(value))
-                record["parameters"] = {"binary_data_size": len(binary[-1])}
+                parameters["binary_data_size"] = len(binary[-1])
             else:
+                if datatype in _BINARY_ONLY:
+                    warning = f"{role} {name!r}: Triton rejects {datatype} as JSON. Use binary data."
+                    warnings.warn(warning, stacklevel=3)
                 record["data"] = _elements.to_json(value)
         except TensorwayError as error:
             raise located(error, f"{role} {name!r}") from error.__cause__
-        records.append(record)
+        records.append(record | {"parameters": parameters} if parameters else record)
     return records, binary
 
 
@@ -105,21 +122,17 @@ def encode_request(
     outputs: the names to ask for; by default all.
     binary: whether to send, and to ask for, binary data rather than JSON.
     """
-    if not isinstance(outputs, Iterable | None):
-        raise ArgumentError(f"outputs must be a list of names, not a {type_name(outputs)}")
-    names = (
-        [outputs] if isinstance(outputs, str) else [_text(each, "an output's name") for each in outputs or ()]
-    )
-    records, data = _tensors(_by_name(inputs, "input"), "input", lambda _: binary)
-    settings = ({"binary_data_output": True} if binary else {}) | _parameters(parameters)
+    names = output_names(outputs)
+    records, data = _tensors(by_name(inputs, "input"), "input", lambda _: binary)
+    settings = ({"binary_data_output": True} if binary else {}) | checked_parameters(parameters)
     flag = {"binary_data": bool(settings.get("binary_data_output"))}
     document = {
-        "id": None if id is None else _text(id, "id"),
+        "id": None if id is None else text(id, "id"),
         "parameters": settings or None,
         "inputs": records,
-        "outputs": [{"name": name, "parameters": flag} for name in dict.fromkeys(names)] or None,
+        "outputs": [{"name": name, "parameters": flag} for name in names] or None,
     }
-    return _message(document, data)
+    return json_message(document, data)
 
 
 def encode_response(
@@ -135,60 +148,18 @@ def encode_response(
 
     binary: overrides the request's choice of binary data or JSON. With neither, it is JSON.
     """
-    if not isinstance(request, InferenceRequest | None):
-        raise ArgumentError(f"request must be an InferenceRequest, not a {type_name(request)}")
-    asked, values = request or InferenceRequest(inputs={}), _by_name(outputs, "output")
-    for name in asked.outputs or ():
-        if name not in values:
-            raise NoSuchOutputError(f"there is no output {shown(name)}. The outputs are: {list(values)}")
-        # To ignore one would answer another question than was asked.
-        for extension in filter(asked.output_parameters.get(name, {}).get, _UNSUPPORTED_EXTENSIONS):
-            raise ProtocolError(f'output {shown(name)}: the parameter "{extension}" is not supported')
+    asked, values = asked_for(outputs, request)
 
     def is_binary(name: str) -> object:
         default = asked.parameters.get("binary_data_output")
         return asked.output_parameters.get(name, {}).get("binary_data", default) if binary is None else binary
 
-    records, data = _tensors({name: values[name] for name in asked.outputs or values}, "output", is_binary)
+    records, data = _tensors(values, "output", is_binary)
     document = {
-        "model_name": _text(model_name, "model_name"),
-        "model_version": None if model_version is None else _text(model_version, "model_version"),
+        "model_name": text(model_name, "model_name"),
+        "model_version": None if model_version is None else text(model_version, "model_version"),
         "id": asked.id,
-        "parameters": _parameters(parameters) or None,
+        "parameters": checked_parameters(parameters) or None,
         "outputs": records,
     }
-    return _message(document, data)
-
-
-def encode_error(error: BaseException | str, status: int | None = None) -> Message:
-    """The protocol's error reply. Its status is 413 for a MessageTooLargeError, and otherwise 400."""
-    text = str(error)
-    if len(text) > _LONGEST_ERROR:  # it may quote the request
-        text = f"{text[: _LONGEST_ERROR // 2]} ... {text[-_LONGEST_ERROR // 2 :]}"
-    return _message(
-        {"error": text}, status=status or (413 if isinstance(error, MessageTooLargeError) else 400)
-    )
-
-
-def _described(value: ValueInfo) -> dict[str, Any]:
-    try:
-        if value.dtype is None and value.type not in ("tensor(string)", "optional(tensor(string))"):
-            raise UnsupportedError("the protocol carries only tensors of a declared dtype")
-        datatype = _elements.datatype(value.dtype)
-    except TensorwayError as error:
-        raise located(error, f"cannot describe {value}") from None
-    shape = [
-        length if isinstance(length, int) else -1
-        for length in ((None,) if value.shape is None else value.shape)
-    ]
-    return {"name": value.name, "datatype": datatype, "shape": shape}
-
-
-def model_metadata(model: Model, name: str) -> dict[str, Any]:
-    """The JSON object for a model's metadata route. Raises if the protocol cannot carry its values."""
-    return {
-        "name": _text(name, "name"),
-        "platform": _PLATFORMS.get(model.runtime, model.runtime),
-        "inputs": list(map(_described, model.inputs)),
-        "outputs": list(map(_described, model.outputs)),
-    }
+    return json_message(document, data)

@@ -30,6 +30,8 @@ class Constant(float):
 
 
 _CONSTANTS = {word: Constant(word) for word in ("NaN", "Infinity", "-Infinity")}
+_DECODER = json.JSONDecoder(parse_constant=_CONSTANTS.get)
+_SPACE = " \t\n\r"
 
 
 def shown(value: object) -> str:
@@ -49,15 +51,13 @@ def optional(record: dict[str, Any], name: str, kind: type[_Kind]) -> _Kind | No
 
 
 def _check_structure(text: bytes | bytearray, limits: Limits) -> None:
+    # Brackets inside strings are counted too, so this errs only toward the exact count below.
+    if len(text) <= limits.items and len(text) <= _CHUNK:
+        brackets = text.count(b"[") + text.count(b"{")
+        if brackets <= MAX_DEPTH and brackets <= limits.tensors:
+            return
     if b"\\" in text:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    if len(text) <= _CHUNK:
-        marks = text.translate(None, _NOT_STRUCTURE)
-        if (
-            marks.count(b"[") + marks.count(b"{") <= min(MAX_DEPTH, limits.tensors)
-            and len(marks) <= limits.items
-        ):
-            return
     depth = quotes = arrays = objects = 0
     for start in range(0, len(text), _CHUNK):
         codes = np.frombuffer(text[start : start + _CHUNK].translate(None, _NOT_STRUCTURE), np.uint8)
@@ -90,24 +90,30 @@ def _outline(text: bytes | bytearray, limits: Limits) -> object:
         if sum(part.count(b",") for part in between_strings) > most:
             raise MessageTooLargeError(f"the JSON has over {most} values outside numeric data (Limits.items)")
     try:
-        return json.loads(short.decode(), parse_constant=_CONSTANTS.get) if runs else None
+        return _DECODER.decode(short.decode()) if runs else None
     except ValueError:  # the full parse says where
         return None
 
 
 def parse(
-    text: bytes | bytearray, limits: Limits, check_outline: Callable[[dict[str, Any]], None]
+    text: bytes | bytearray | memoryview,
+    limits: Limits,
+    check_outline: Callable[[dict[str, Any], Limits], None],
 ) -> dict[str, Any]:
     """A long text is first judged by its outline, as its numbers take ten times their size once parsed."""
+    if isinstance(text, memoryview):
+        text = text.tobytes()
     _check_structure(text, limits)
-    if len(text) > _CHUNK and text[-64:].rstrip()[-1:] not in (b"}", b""):
-        raise ProtocolError(f'the body is not JSON, or is cut: it does not end with "}}". {_ADVICE}')
-    if len(text) > min(_CHUNK, limits.json_bytes // 32) and isinstance(
-        outline := _outline(text, limits), dict
-    ):
-        check_outline(outline)
+    if len(text) > _CHUNK or 32 * len(text) > limits.json_bytes:
+        if len(text) > _CHUNK and text[-64:].rstrip()[-1:] not in (b"}", b""):
+            raise ProtocolError(f'the body is not JSON, or is cut: it does not end with "}}". {_ADVICE}')
+        if isinstance(outline := _outline(text, limits), dict):
+            check_outline(outline, limits)
     try:
-        document = json.loads(text.decode(), parse_constant=_CONSTANTS.get)
+        stripped = text.decode().strip(_SPACE)
+        document, end = _DECODER.raw_decode(stripped)
+        if end < len(stripped):
+            raise json.JSONDecodeError("Extra data", stripped, end)
     except ValueError as error:
         raise ProtocolError(f"the body is not JSON ({error}). {_ADVICE}") from None
     if type(document) is not dict:

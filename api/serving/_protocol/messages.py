@@ -8,7 +8,9 @@ from typing import Any
 from tensorway.core import pickling
 from tensorway.core.copy import tracing
 from tensorway.core.copy.reasons import called
+from tensorway.core.errors import ArgumentError
 from tensorway.serving import _pickling
+from tensorway.serving._protocol import compression
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 
@@ -56,6 +58,14 @@ class Message:
         if binary := len(body) - len(self.chunks[0]):
             tracing.record([called("Message.body")], binary)
         return body
+
+    def compressed(self, encoding: str = "gzip") -> Message:
+        """The message with its body in "gzip" or "deflate"."""
+        if "Content-Encoding" in self.headers:
+            raise ArgumentError("the message is already compressed")
+        body = compression.compress(self.chunks, encoding)
+        headers = self.headers | {"Content-Encoding": encoding, "Content-Length": str(len(body))}
+        return Message((memoryview(body),), headers, self.status)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _pickling.reduce(

@@ -1,5 +1,6 @@
 import pickle
 from collections import namedtuple
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -76,8 +77,6 @@ def test_named_inputs_share_one_mask_and_each_is_copied_once():
 
 def test_ragged_names_the_inputs_to_pad():
     requests = [{"features": np.ones((1, 4)), "ids": np.ones((1, n))} for n in (2, 3)]
-    with pytest.raises(tw.InputError, match="ragged="):
-        collate(requests)
     batch = collate(requests, ragged="ids")
     assert (batch.inputs["features"].shape, batch.mask.sum(1).tolist()) == ((2, 4), [2, 3])
 
@@ -132,6 +131,79 @@ def test_padding_values_are_exact():
     assert collate([np.ones(0, "u8"), np.ones(1, "u8")], pad_value=2**64 - 1).inputs[0, 0] == 2**64 - 1
 
 
+def test_strings_are_joined_and_padded_with_empty_ones():
+    requests = [{"id": "é", "words": ["a", "b"], "ids": torch.tensor([1])}]
+    requests.append({"id": np.str_("f"), "words": np.array(["c"]), "ids": torch.tensor([2, 3])})
+    batch = collate(requests, pad_value=-1)
+    assert {name: x.tolist() for name, x in batch.inputs.items()} == {
+        "id": ["é", "f"],
+        "words": [["a", "b"], ["c", ""]],
+        "ids": [[1, -1], [2, 3]],
+    }
+    assert [type(each) for each in batch.inputs["id"]] == [str, np.str_]
+    assert split(batch.inputs, batch, trim=["words", "ids"])[1]["words"].tolist() == ["c"]
+    assert collate([["a"], []], pad_value="<pad>").inputs.tolist() == [["a"], ["<pad>"]]
+    assert collate([b"ab", b"c"]).inputs.tolist() == [[97, 98], [99, 0]]
+
+
+def test_tuples_with_labels_are_collated_as_pytorch_does():
+    pair = namedtuple("pair", "image label")
+    samples = [pair(torch.full((3, 2, 2), float(label)), label) for label in range(3)]
+    batch = collate(samples)
+    assert type(batch.inputs) is pair
+    torch.testing.assert_close(batch.inputs, torch.utils.data.default_collate(samples))
+    ids, labels = collate([([1, 2], "yes"), ([3], "no")], pad_value={0: 9}).inputs
+    assert (ids.tolist(), labels.tolist()) == ([[1, 2], [3, 9]], ["yes", "no"])
+    assert collate([(1, 2), (3,)]).inputs.tolist() == [[1, 2], [3, 0]]
+
+
+def test_nested_inputs_have_lengths_and_masks_of_their_own():
+    requests = [
+        {"source": {"ids": [1, 2, 3], "types": [1, 1, 1]}, "target": [4], "weight": 0.5},
+        {"source": {"ids": [5], "types": [2]}, "target": [6, 7], "weight": 1.0},
+    ]
+    batch = pickle.loads(pickle.dumps(collate(requests, pad_value={"source": 8, "source.types": 9})))
+    assert batch.inputs["source"]["ids"].tolist() == [[1, 2, 3], [5, 8, 8]]
+    assert batch.inputs["source"]["types"].tolist() == [[1, 1, 1], [2, 9, 9]]
+    assert batch.masks["source"]["ids"].tolist() == [[1, 1, 1], [1, 0, 0]]
+    assert (batch.masks["target"].tolist(), batch.masks["weight"]) == ([[1, 0], [1, 1]], None)
+    assert batch.mask is batch.masks
+    outputs = {"logits": batch.inputs["target"] * 10, "encoder": {"states": batch.inputs["source"]["ids"]}}
+    first, second = split(outputs, batch, trim={"logits": "target", "encoder": "source"})
+    assert (first["logits"].tolist(), second["encoder"]["states"].tolist()) == ([40], [5])
+    with pytest.raises(tw.InputError, match=r"output 'logits'.*trim={output: input}"):
+        split(outputs, batch, trim=["logits"])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_large_batch_is_padded_as_a_small_one(side):
+    requests = [sample("float32", (*size, 300)) for size in ((2, 9, 20), (1, 20, 7))]
+    expected = np.full((3, 20, 20, 300), 5, np.float32)
+    step = -1 if side == "left" else 1
+    expected[:2, ::step, ::step][:, :9] = requests[0][:, ::step, ::step]
+    expected[2:, ::step, ::step][:, :, :7] = requests[1][:, ::step, ::step]
+    assert_same(collate(requests, axis=(1, 2), side=side, pad_value=5).inputs, expected)
+
+
+@pytest.mark.parametrize(
+    "bad", [np.ones((1, 2), "f4"), np.ones(2), np.ones((2, 2)), None, {"b": 1}, [[None]]]
+)
+def test_an_error_carries_its_requests_index(bad):
+    good = {"a": np.ones((1, 2)), "b": np.ones((1, 2))}
+    with pytest.raises(tw.TensorwayError, match="request 2") as caught:
+        collate([good, good, good | {"b": bad}, good])
+    assert pickle.loads(pickle.dumps(caught.value)).index == 2
+
+
+def test_a_batch_pickled_without_masks_still_splits():
+    batch = pickle.loads(Path(__file__).with_name("stored").joinpath("batch-1.pickle").read_bytes())
+    assert (batch.rows, batch.mask.tolist()) == ((1, 2), [[1, 1, 1], [0, 0, 1], [0, 0, 1]])
+    assert [each["ids"].tolist() for each in split(batch.inputs, batch, trim=True)] == [
+        [[7, 8, 9]],
+        [[4], [5]],
+    ]
+
+
 ONE = np.ones((1, 2), np.uint8)
 QUANTIZED = tw.Tensor(tw.TensorInfo.create_nd((1, 2), "int8", quant=tw.Quant(0.5)))
 
@@ -150,7 +222,11 @@ QUANTIZED = tw.Tensor(tw.TensorInfo.create_nd((1, 2), "int8", quant=tw.Quant(0.5
         ([{"a": ONE}, ONE], {}, "request 1 is a numpy"),
         ([ONE, {"a": ONE}], {}, "request 1"),
         ([{"a": ONE, "b": np.ones((2, 2))}], {}, "rows"),
-        ([{"a": np.array(["x"], object)}], {}, "request 0, input 'a'"),
+        ([{"a": np.array(["x", None], object)}], {}, r"request 0, input 'a'.* index \[1\].* not None"),
+        ([{"a": [None, "x"]}], {}, r"input 'a'.* index \[0\].* not None"),
+        ([["x"], [1]], {}, "request 1 holds int64, but another holds strings"),
+        ([(ONE, 1), (ONE, 1, 2)], {}, "request 1 has 3 items"),
+        ([{"a": ["x"]}], {"pad_value": {"a": 1}}, "must be a string"),
         ([QUANTIZED], {}, "quantized"),
         ([tw.zeros((1, 2, 2), layout=each) for each in ("NLC", "NCL")], {}, "layout"),
         ([ONE], {"pad_value": -1}, "fits uint8"),

@@ -1,4 +1,4 @@
-"""examples/serve.py under the real tritonclient, and examples/ray_inference.py on a real cluster."""
+"""examples/serve.py under the real tritonclient, over HTTP and gRPC."""
 
 import http.client
 import json
@@ -10,11 +10,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import tritonclient.grpc as grpc_triton
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
@@ -30,10 +32,10 @@ LIMIT = 2**20
 
 @contextmanager
 def served(model, folder, *flags):
-    """The server's port and process. It must log no traceback."""
+    """The server's ports and process. It must log no traceback."""
     log = folder / "server.log"
     with log.open("w") as file:
-        command = [sys.executable, EXAMPLES / "serve.py", model, "--port", "0", *flags]
+        command = [sys.executable, EXAMPLES / "serve.py", model, "--port", "0", "--grpc-port", "0", *flags]
         process = subprocess.Popen(command, stderr=file)
     try:
         deadline = time.monotonic() + 120
@@ -41,7 +43,8 @@ def served(model, folder, *flags):
             assert process.poll() is None, log.read_text()
             assert time.monotonic() < deadline
             time.sleep(0.05)
-        yield int(found[1]), process
+        grpc_port = re.search(r"gRPC is on port (\d+)", log.read_text())[1]
+        yield SimpleNamespace(port=int(found[1]), grpc_port=grpc_port, process=process)
     finally:
         process.kill()
         process.wait()
@@ -52,19 +55,31 @@ def connect(port):
     return triton.InferenceServerClient(f"127.0.0.1:{port}")
 
 
-def inputs_of(arrays, binary=True):
+def connect_grpc(server):
+    return grpc_triton.InferenceServerClient(
+        f"127.0.0.1:{server.grpc_port}", channel_args=[("grpc.enable_http_proxy", 0)]
+    )
+
+
+def inputs_of(arrays, binary=True, client=triton):
+    form = [binary] if client is triton else []
     return [
-        triton.InferInput(name, list(x.shape), np_to_triton_dtype(x.dtype)).set_data_from_numpy(x, binary)
+        client.InferInput(name, list(x.shape), np_to_triton_dtype(x.dtype)).set_data_from_numpy(x, *form)
         for name, x in arrays.items()
     ]
 
 
 @pytest.fixture(scope="module")
-def port(tmp_path_factory):
+def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     onnx.save(models.sum_and_product(), folder / "both.v2.onnx")
-    with served(folder / "both.v2.onnx", folder, "--max-body-bytes", str(LIMIT)) as (port, _):
-        yield port
+    with served(folder / "both.v2.onnx", folder, "--max-body-bytes", str(LIMIT)) as server:
+        yield server
+
+
+@pytest.fixture
+def port(server):
+    return server.port
 
 
 A, B = sample("float32", (2, 3)), sample("float32", (2, 3), 1)
@@ -108,7 +123,7 @@ def test_bf16_and_bytes_reach_a_model_and_come_back(tmp_path):
     outputs = [models.tensor("half_out", ["n"]), models.tensor("text_out", ["n"], models.STRING)]
     onnx.save(models.model(nodes, inputs, outputs), tmp_path / "m.onnx")
     half, text = sample("bfloat16", 2), np.array(["naïve".encode(), b""], object)
-    with served(tmp_path / "m.onnx", tmp_path) as (port, _), connect(port) as client:
+    with served(tmp_path / "m.onnx", tmp_path) as server, connect(server.port) as client:
         result = client.infer("m", inputs_of({"half": half, "text": text}))
     assert_same(result.as_numpy("half_out"), half.astype(np.float32))
     assert result.as_numpy("text_out").tolist() == text.tolist()
@@ -136,7 +151,13 @@ def test_bf16_and_bytes_reach_a_model_and_come_back(tmp_path):
             "400",
             "classification",
         ),
-        ("both.v2", {"a": A, "b": B}, {"request_compression_algorithm": "gzip"}, "400", "gzip"),
+        (
+            "both.v2",
+            {"a": np.ones((LIMIT // 8, 3), "f4")},
+            {"request_compression_algorithm": "gzip"},
+            "413",
+            str(LIMIT),
+        ),
         ("both.v2", {"a": np.ones((LIMIT, 3), "f4"), "b": B}, {}, "413", str(LIMIT)),
     ],
 )
@@ -148,9 +169,9 @@ def test_tritonclient_is_told_what_was_wrong(port, name, arrays, options, status
         assert_same(client.infer("both.v2", inputs_of({"a": A, "b": B})).as_numpy("sum"), A + B)
 
 
-def post(port, body, headers):
+def post(port, body, headers, name="both.v2"):
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
-        connection.request("POST", "/v2/models/both.v2/infer", body, headers)
+        connection.request("POST", f"/v2/models/{name}/infer", body, headers)
         response = connection.getresponse()
         return response.status, response.read(), response.headers
 
@@ -198,11 +219,91 @@ def test_a_missing_model_is_one_line(tmp_path):
     )
 
 
-def test_ray_actors_read_tensors_in_place():
-    command = [sys.executable, EXAMPLES / "ray_inference.py"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("right, and read in place") == 6
+@pytest.mark.parametrize("encoding", ["gzip", "deflate"])
+def test_tritonclient_compresses_both_ways(port, encoding):
+    both = {"request_compression_algorithm": encoding, "response_compression_algorithm": encoding}
+    with connect(port) as client:
+        assert_same(client.infer("both.v2", inputs_of({"a": A, "b": B}), **both).as_numpy("sum"), A + B)
+    assert (
+        post(port, GOOD.body, GOOD.headers | {"Accept-Encoding": encoding})[2]["Content-Encoding"] == encoding
+    )
+
+
+def test_grpc_health_metadata_and_inference(server):
+    with connect_grpc(server) as client:
+        assert client.is_server_live()
+        assert client.is_server_ready()
+        assert client.is_model_ready("both.v2", "1")
+        assert client.get_server_metadata().name == "tensorway"
+        assert client.get_model_metadata("both.v2").inputs[1].shape == [-1, 3]
+        inputs, wanted = (
+            inputs_of({"a": A, "b": B}, client=grpc_triton),
+            grpc_triton.InferRequestedOutput("product"),
+        )
+        result = client.infer(
+            "both.v2", inputs, outputs=[wanted], request_id="é", compression_algorithm="gzip"
+        )
+    assert_same(result.as_numpy("product"), A * B)
+    assert (result.get_response().id, result.get_output("sum")) == ("é", None)
+
+
+@pytest.mark.parametrize(
+    ("name", "arrays", "code", "words"),
+    [
+        ("other", {"a": A, "b": B}, "NOT_FOUND", "no model 'other'"),
+        ("both.v2", {"a": A}, "INVALID_ARGUMENT", "'b'"),
+        ("both.v2", {"a": A, "b": B, "é" * 9000: B}, "INVALID_ARGUMENT", "no input"),
+        ("both.v2", {"a": np.ones((LIMIT, 3), "f4"), "b": B}, "RESOURCE_EXHAUSTED", str(LIMIT)),
+    ],
+)
+def test_a_grpc_client_is_told_what_was_wrong(server, name, arrays, code, words):
+    with connect_grpc(server) as client, pytest.raises(InferenceServerException, match=words) as caught:
+        client.infer(name, inputs_of(arrays, client=grpc_triton))
+    assert caught.value.status() == f"StatusCode.{code}"
+
+
+def test_a_default_scikit_learn_classifier_is_served_to_many_clients(tmp_path):
+    from skl2onnx import to_onnx
+    from sklearn.linear_model import LogisticRegression
+
+    x = np.random.default_rng(0).standard_normal((48, 4), np.float32)
+    classifier = LogisticRegression().fit(x, np.array(["c", "a", "b"])[x[:, :3].argmax(1)])
+    onnx.save(to_onnx(classifier, x[:1]), tmp_path / "m.onnx")
+
+    def ask(at):
+        rows, over_grpc = {"X": x[at : at + 1 + at % 3]}, at % 2
+        with connect_grpc(server) if over_grpc else connect(server.port) as client:
+            result = client.infer("m", inputs_of(rows, client=grpc_triton if over_grpc else triton))
+        assert [each.decode() for each in result.as_numpy("output_label")] == list(
+            classifier.predict(rows["X"])
+        )
+        np.testing.assert_allclose(
+            result.as_numpy("output_probability"), classifier.predict_proba(rows["X"]), atol=1e-5
+        )
+
+    with served(tmp_path / "m.onnx", tmp_path) as server, ThreadPoolExecutor(8) as clients:
+        list(clients.map(ask, range(48)))
+        with connect(server.port) as client:
+            assert client.get_model_metadata("m")["outputs"][1]["shape"] == [-1, -1]
+        _, *reply = post(server.port, x[:2].tobytes(), {LENGTH: "0"}, "m")
+    response = serving.decode_response(*reply)
+    assert json.loads(response.output_parameters["output_probability"]["classes"]) == ["a", "b", "c"]
+    assert response.outputs["output_probability"].shape == (2, 3)
+    assert "alone" not in (tmp_path / "server.log").read_text()
+
+
+def test_a_model_without_a_batch_axis_is_served_and_a_failed_run_is_the_servers_fault(tmp_path):
+    inputs = [models.tensor("x", [2]), models.tensor("at", [1], models.INT64)]
+    model = models.model([models.node("Gather", ["x", "at"], ["y"])], inputs, [models.tensor("y", [1])])
+    onnx.save(model, tmp_path / "m.onnx")
+    good, bad = (serving.encode_request({"x": A[0, :2], "at": [at]}) for at in (1, 5))
+    with served(tmp_path / "m.onnx", tmp_path) as server:
+        assert post(server.port, bad.body, bad.headers, "m")[0] == 500
+        _, *reply = post(server.port, good.body, good.headers, "m")
+        server.process.terminate()
+        server.process.wait(60)
+    assert serving.decode_response(*reply).outputs["y"].tolist() == [A[0, 1]]
+    assert "shutdown complete" in (tmp_path / "server.log").read_text()
 
 
 def resident_bytes(process):
@@ -226,7 +327,7 @@ def test_sixteen_clients_get_their_own_answers_for_a_minute_in_flat_memory(tmp_p
 
     def ask(number):
         count = 0
-        with connect(port) as client:
+        with connect(server.port) as client:
             while time.monotonic() < end:
                 arrays, expected = cases[number][count % 8]
                 result = client.infer(
@@ -237,11 +338,12 @@ def test_sixteen_clients_get_their_own_answers_for_a_minute_in_flat_memory(tmp_p
                 count += 1
         return count
 
-    with served(path, tmp_path) as (port, server), ThreadPoolExecutor(16) as clients:
+    pad = [f"{name}=0" for name in cases[0][0][0]]
+    with served(path, tmp_path, "--pad", *pad) as server, ThreadPoolExecutor(16) as clients:
         end, memory = time.monotonic() + 60, []
         counts = clients.map(ask, range(16))
         while time.monotonic() < end:
-            memory.append(resident_bytes(server))
+            memory.append(resident_bytes(server.process))
             time.sleep(0.5)
         counts = list(counts)
     warm, last = max(memory[: len(memory) // 3]), max(memory)

@@ -1,10 +1,13 @@
 """The codec against the specification's wording and against tritonclient's own codec."""
 
+import gzip
 import json
 import pickle
 import struct
 import tracemalloc
+import zlib
 
+import grpc
 import numpy as np
 import pytest
 import torch
@@ -17,6 +20,8 @@ from tensorway.serving import Limits, ProtocolError, decode_request, decode_resp
 
 from support import frameworks, models
 from support.frameworks import INTEGERS, assert_same, sample
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*Triton rejects")
 
 LENGTH = "Inference-Header-Content-Length"
 NUMERIC = ["bool", *INTEGERS, "float16", "float32", "float64", "bfloat16"]
@@ -189,6 +194,7 @@ def test_headers_come_in_any_case_and_as_bytes():
     assert decode_request(body, {LENGTH.lower().encode(): headers[LENGTH].encode()}).inputs["x"].shape == (2,)
 
 
+GZIP = {"Content-Encoding": "gzip"}
 X = {"name": "x", "datatype": "INT8", "shape": [1], "data": [1]}
 BAD = {
     "too few bytes for the shape": (one(binary=bytes(4)), "needs 8 bytes"),
@@ -253,7 +259,18 @@ BAD = {
     "a negative header": ((b"{}", {LENGTH: "-1"}), "number of bytes"),
     "a cut body": ((b'{"inputs": []}', {"Content-Length": "99"}), "Content-Length is 99"),
     "a body past the limit": ((b"", {"Content-Length": str(2**40)}), "Limits.body_bytes"),
-    "compression": ((b"", {"Content-Encoding": "gzip"}), "gzip"),
+    "an unknown compression": ((b"", {"Content-Encoding": "br"}), "'br' is not supported"),
+    "cut gzip": ((gzip.compress(b'{"inputs": []}')[:-1], GZIP), "gzip body is cut"),
+    "JSON that is called gzip": ((b'{"inputs": []}', GZIP), "not gzip data"),
+    "bytes after deflate": ((zlib.compress(b"{}") + b"x", {"Content-Encoding": "deflate"}), "follow the end"),
+    "gzip that outgrows its tensors": (
+        (gzip.compress(one(binary=bytes(2**24), size=8)[0], 1), GZIP | one(binary=b"", size=8)[1]),
+        "8 bytes of binary data",
+    ),
+    "a raw request without a model": ((bytes(8), {LENGTH: "0"}), "no model="),
+    "null for text": (one("BYTES", [1, 2], data=["a", None]), r"input 'x': None .* index \[0, 1\]"),
+    "a header twice": ((b"{}", {LENGTH: "2", LENGTH.lower(): "1"}), "twice"),
+    "text after the JSON": (message(b'{"inputs": []} x'), "not JSON"),
 }
 
 
@@ -304,6 +321,7 @@ def test_an_error_reply_raises_in_the_client():
         ({"x": np.ones(1, "c8")}, {}, "input 'x': the protocol has no complex64"),
         ({"x": tw.Tensor(tw.TensorInfo.create_nd(1, "int8", quant=tw.Quant(2)))}, {}, "quantized"),
         ({"x": ["a", 1]}, {}, "not a int"),
+        ({"x": [{1: 0.5}, {2: 0.5}]}, {}, "row 1 must have the keys"),
         ({"x": [b"\xff"]}, {"binary": False}, "not UTF-8"),
         ({1: np.ones(1)}, {}, "name must be a string"),
         (np.ones(1), {}, "dict from names"),
@@ -343,3 +361,141 @@ def test_a_request_cannot_hide_its_size_from_the_outline(template):
     body = b'{"inputs":[{"name":"a","datatype":"FP32",%s}]}' % (template % (b"NaN," * 3_000_000))
     with pytest.raises(serving.MessageTooLargeError, match=r"outside numeric|empty tensor"):
         decode_request(body, {})
+
+
+@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.parametrize(("encoding", "library"), [("gzip", gzip), ("deflate", zlib)])
+def test_bodies_are_compressed_and_inflated(encoding, library, binary):
+    x = np.arange(200_000) % 7
+    plain = encode_request({"x": x}, binary=binary)
+    sent = plain.compressed(encoding)
+    assert library.decompress(sent.body) == plain.body
+    assert int(sent.headers["Content-Length"]) == len(sent.body) < len(plain.body) / 10
+    for request in (decode_request(sent.body, sent.headers), in_chunks(sent.body, sent.headers, 97)):
+        assert_same(request.inputs["x"].numpy(), x)
+    reply = serving.encode_response({"y": x}, model_name="m", binary=binary)
+    packed = reply.compressed(encoding)
+    for body in (packed.body, reply.body):  # many clients inflate a body, and leave its headers
+        assert_same(decode_response(body, packed.headers).outputs["y"].numpy(), x)
+
+
+def test_gzip_may_have_several_members():
+    body, headers = one(binary=struct.pack("<2f", 1, 2))
+    members = gzip.compress(body[:9]) + gzip.compress(body[9:])
+    assert decode_request(members, headers | GZIP).inputs["x"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("decode", [decode_request, in_chunks, decode_response])
+@pytest.mark.parametrize("limit", ["body_bytes", "json_bytes"])
+def test_the_limits_bound_the_inflated_size(decode, limit):
+    body = gzip.compress(b" " * 2**24, 1)
+    tracemalloc.start()
+    try:
+        with pytest.raises(serving.MessageTooLargeError, match=limit):
+            decode(body, GZIP, limits=Limits(**{limit: 2**20}))
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("decode", [decode_request, in_chunks])
+@pytest.mark.parametrize(
+    ("declared", "expected"),
+    [((2, 3), (2, 3)), (("n", 2), (3, 2)), (("n", "length", 2), (1, 3, 2)), (None, (6,))],
+)
+def test_a_raw_request_takes_its_shape_from_the_model(decode, declared, expected):
+    x, model = sample("float32", expected), tw.Model(models.unary("Neg", declared))
+    request = decode(x.tobytes(), {LENGTH: "0"}, model=model)
+    assert_same(request.inputs["x"].numpy(), x)
+    assert LENGTH in serving.encode_response(model(request.inputs), request, model_name="m").headers
+
+
+def test_a_raw_request_of_bytes_is_one_string():
+    model = tw.Model(models.unary("Identity", ("n", 1), models.STRING, models.STRING))
+    assert decode_request(b"a\0b", {LENGTH: "0"}, model=model).inputs["x"].tolist() == [[b"a\0b"]]
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        (models.sum_and_product(), "one input"),
+        (models.unary("Neg", ("n", "h", "w")), "several dynamic axes"),
+        (models.unary("Neg", ("n", 4)), "needs 16 bytes, but the body has 24"),
+        (models.unary("Identity", (2,), models.STRING, models.STRING), "one string"),
+    ],
+)
+def test_a_raw_request_that_cannot_fit_is_refused(model, words):
+    with pytest.raises(ProtocolError, match=words):
+        decode_request(bytes(24), {LENGTH: "0"}, model=tw.Model(model))
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_half_floats_as_json_draw_a_warning(name):
+    with pytest.warns(UserWarning, match="input 'x': Triton rejects .*16 as JSON") as caught:
+        encode_request({"x": sample(name, 2)}, binary=False)
+    assert caught[0].filename == __file__
+
+
+def test_metadata_tells_an_unknown_rank_from_a_scalar():
+    inputs = [models.tensor("any", None), models.tensor("scalar", [])]
+    model = models.model([models.node("Add", ["any", "scalar"], ["y"])], inputs, [models.tensor("y", None)])
+    metadata = serving.model_metadata(tw.Model(model), "m")
+    assert [each["shape"] for each in metadata["inputs"] + metadata["outputs"]] == [[-1], [], [-1]]
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "code"),
+    [
+        (tw.InputError, 400, "INVALID_ARGUMENT"),
+        (ProtocolError, 400, "INVALID_ARGUMENT"),
+        (ValueError, 400, "INVALID_ARGUMENT"),
+        (str, 400, "INVALID_ARGUMENT"),
+        (serving.MessageTooLargeError, 413, "RESOURCE_EXHAUSTED"),
+        (serving.QueueFullError, 429, "RESOURCE_EXHAUSTED"),
+        (tw.ModelError, 500, "INTERNAL"),
+        (RuntimeError, 500, "INTERNAL"),
+        (MemoryError, 503, "UNAVAILABLE"),
+        (tw.OutOfMemoryError, 503, "UNAVAILABLE"),
+        (serving.PoolFullError, 503, "UNAVAILABLE"),
+        (tw.ClosedError, 503, "UNAVAILABLE"),
+        (serving.RequestExpiredError, 504, "DEADLINE_EXCEEDED"),
+    ],
+)
+def test_a_status_says_whose_fault_it_is(error, status, code):
+    assert serving.encode_error(error("why")).status == status
+    assert serving.encode_grpc_error(error("why")) == (grpc.StatusCode[code], "why")
+
+
+ENCODERS = {
+    "binary request": lambda x: encode_request(x).body,
+    "JSON request": lambda x: encode_request(x, binary=False).body,
+    "binary response": lambda x: serving.encode_response(x, model_name="m", binary=True).body,
+    "JSON response": lambda x: serving.encode_response(x, model_name="m").body,
+    "gRPC request": lambda x: serving.encode_grpc_request(x, model_name="m").SerializeToString(),
+    "gRPC response": lambda x: serving.encode_grpc_response(x, model_name="m").SerializeToString(),
+}
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+def test_a_bool_is_sent_as_0_or_1_whatever_its_byte(encoder):
+    raw = np.array([[255, 0], [2, 1]], "u1")
+    odd, encode = raw.view(bool), ENCODERS[encoder]
+    for given, clean in ((odd, raw != 0), (odd.T, (raw != 0).T), (torch.from_numpy(odd), raw != 0)):
+        assert encode({"x": given}) == encode({"x": clean})
+    assert raw.tolist() == [[255, 0], [2, 1]]
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+@pytest.mark.parametrize(
+    ("value", "index"),
+    [
+        (np.array([["a", "b"], [None, "c"]], object), "1, 0"),
+        (np.array(["a", None], np.dtypes.StringDType(na_object=None)), "1"),
+        ([None, "a"], "0"),
+        ([[float("nan")], ["a"]], "0, 0"),
+        (["a", b"b", 3], "2"),
+    ],
+)
+def test_a_string_that_is_missing_is_refused_by_name_and_index(encoder, value, index):
+    with pytest.raises(tw.UnsupportedError, match=rf"put 'words': the string at index \[{index}\]"):
+        ENCODERS[encoder]({"words": value})

@@ -1,0 +1,1 @@
+"""Many requests in one model call: collate, split and the Batcher."""
