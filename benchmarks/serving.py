@@ -77,8 +77,9 @@ def round_trips():
     table(["25 MB to a worker, and an answer", "ms", "as fast as pickle"], rows)
 
 
-def by_hand(body, length):
+def by_hand(body, headers):
     """The least that a decoder can do. It checks nothing."""
+    length = int(headers["Inference-Header-Content-Length"])
     (tensor,) = json.loads(body[:length])["inputs"]
     return np.frombuffer(body, np.float32, offset=length).reshape(tensor["shape"])
 
@@ -93,14 +94,12 @@ def decoding():
             serving.encode_request({"x": x}),
             serving.encode_response({"x": x}, model_name="m", binary=True),
         )
-        length, offset = (
-            int(each.headers["Inference-Header-Content-Length"]) for each in (request, response)
-        )
+        offset = int(response.headers["Inference-Header-Content-Length"])
         names |= {f"q{count}": request.body, f"h{count}": request.headers, f"r{count}": response.body}
         names[f"rh{count}"] = response.headers
         calls[count] = [
             f"serving.decode_request(q{count}, h{count}).inputs['x'].numpy()",
-            f"by_hand(q{count}, {length})",
+            f"by_hand(q{count}, h{count})",
             f"serving.decode_response(r{count}, rh{count}).outputs['x'].numpy()",
             f"Result.from_response_body(r{count}, header_length={offset}).as_numpy('x')",
         ]
@@ -131,6 +130,35 @@ def collating():
     table(["32 sequences of 16 to 512", "`collate`, µs", "`pad_sequence` and a mask, µs", "ratio"], rows)
 
 
+def padded_by_numpy(sequences):
+    shape = len(sequences), max(map(len, sequences))
+    batch, mask = np.zeros(shape, np.int64), np.zeros(shape, bool)
+    for at, each in enumerate(sequences):
+        batch[at, : len(each)] = each
+        mask[at, : len(each)] = True
+    return batch, mask
+
+
+def small_batches():
+    lengths = [12, 40, 33, 64, 20, 9, 50, 27]
+    names = {
+        "serving": serving,
+        "peer": padded_by_numpy,
+        "lengths": lengths,
+        "y": np.ones((8, 64, 384), "f4"),
+    }
+    names["xs"] = list(map(np.arange, lengths))
+    names["batch"] = serving.collate(names["xs"])
+    rows = []
+    for label, *calls in (
+        ("`collate`", "serving.collate(xs)", "peer(xs)"),
+        ("`split`", "serving.split(y, batch, trim=True)", "[y[at, :n] for at, n in enumerate(lengths)]"),
+    ):
+        ours, peer = nanoseconds(calls, names, rounds=50).values()
+        rows.append([label, f"{ours / 1000:.1f}", f"{peer / 1000:.1f}", f"{ours / peer:.2f}×"])
+    table(["8 rows of token ids", "µs", "a NumPy loop, µs", "ratio"], rows)
+
+
 def main():
     print_machine()
     torch.set_num_threads(1)
@@ -138,6 +166,7 @@ def main():
     round_trips()
     decoding()
     collating()
+    small_batches()
 
 
 if __name__ == "__main__":

@@ -3,21 +3,26 @@
     python fuzz/protocol.py -max_total_time=600 -max_len=2048
 
 An input is a body, with a zero byte between its JSON and its binary data. It must either raise
-ProtocolError or decode, the same whole and in chunks, to tensors that survive encoding and decoding.
+ProtocolError or decode, the same whole, in chunks and compressed, to tensors that survive encoding and
+decoding over HTTP and gRPC. It is also read as a gzip body, and as a gRPC message.
 Make a test in tests/api/serving/test_protocol.py of each input that fails.
 """
 
+import gzip
 import json
 import random
 import sys
 
 import atheris
 import numpy as np
+from google.protobuf.message import DecodeError
+from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 with atheris.instrument_imports(include=["tensorway.serving"]):
     from tensorway import serving
 
 LIMITS = serving.Limits(body_bytes=2**16, json_bytes=2**12, items=300, tensors=8)
+GZIP = {"Content-Encoding": "gzip"}
 SIZES = {"BOOL": 1, "UINT8": 1, "INT8": 1, "UINT16": 2, "INT32": 4, "UINT64": 8, "INT64": 8}
 SIZES |= {"FP16": 2, "BF16": 2, "FP32": 4, "FP64": 8, "BYTES": 4}
 ODD = [None, True, False, 0, 1, -1, 2, 256, 2**31, 2**53, 2**63, 2**64, 10**400, 0.5, 1.0, 7e4, 1e39, 1e308]
@@ -44,6 +49,21 @@ def valid_message(chance):
     return {chance.choice(["inputs", "inputs", "outputs"]): tensors}, binary
 
 
+def grpc_message(chance):
+    document, _ = valid_message(chance)
+    message = ModelInferRequest()
+    for tensor in next(iter(document.values())):
+        added = message.inputs.add(name=tensor["name"], datatype=tensor["datatype"], shape=tensor["shape"])
+        count = int(np.prod(tensor["shape"]))
+        if "data" in tensor:
+            field = chance.choice(added.contents.DESCRIPTOR.fields).name
+            element = {"bytes_contents": b"a", "bool_contents": True}.get(field, chance.choice([1, 300]))
+            getattr(added.contents, field).extend([element] * count)
+        else:
+            message.raw_input_contents.append(bytes(count * SIZES[tensor["datatype"]]))
+    return message.SerializeToString()
+
+
 def containers(value):
     if isinstance(value, list | dict):
         yield value
@@ -56,6 +76,10 @@ def mutate(data, max_size, seed):
     chance = random.Random(seed)
     if chance.random() < 0.5:
         return atheris.Mutate(data, max_size)
+    if chance.random() < 0.2:
+        return grpc_message(chance)[:max_size]
+    if chance.random() < 0.05:
+        return gzip.compress(data)[:max_size]
     text, _, binary = data.partition(b"\0")
     try:
         document = json.loads(text)
@@ -87,6 +111,13 @@ def in_chunks(body, headers, limits):
     return reader.finish()
 
 
+def from_grpc(body, headers, limits):
+    try:
+        return serving.decode_grpc_request(ModelInferRequest.FromString(body), limits=limits)
+    except DecodeError:
+        return None
+
+
 def attempt(decode, body, headers):
     try:
         return decode(body, headers, limits=LIMITS)
@@ -103,7 +134,18 @@ def check(data):
     whole, chunked = attempt(serving.decode_request, body, headers), attempt(in_chunks, body, headers)
     assert (whole and contents(whole.inputs)) == (chunked and contents(chunked.inputs))
     response = attempt(serving.decode_response, body, headers)
-    for tensors in filter(None, (whole and whole.inputs, response and response.outputs)):
+    zipped = {name: each for name, each in headers.items() if name != "Content-Length"} | GZIP
+    inflated = attempt(in_chunks, gzip.compress(body, 1), zipped)
+    assert (whole and contents(whole.inputs)) == (inflated and contents(inflated.inputs))
+    attempt(serving.decode_request, data, GZIP)
+    attempt(serving.decode_response, data, GZIP)
+    over_grpc = attempt(from_grpc, data, None)
+    for tensors in filter(
+        None, (whole and whole.inputs, response and response.outputs, over_grpc and over_grpc.inputs)
+    ):
+        if all(name.isascii() for name in tensors):  # protobuf holds no lone surrogate
+            message = serving.encode_grpc_request(tensors, model_name="m")
+            assert contents(serving.decode_grpc_request(message).inputs) == contents(tensors)
         again = serving.encode_request(tensors)
         assert contents(serving.decode_request(again.body, again.headers).inputs) == contents(tensors)
 

@@ -53,7 +53,8 @@ class Batcher:
         max_batch, max_queue = integer(max_batch, "max_batch"), integer(max_queue, "max_queue")
         if min(max_batch, max_queue) < 1:
             raise ArgumentError(f"max_batch and max_queue must be 1 or more, not {max_batch} and {max_queue}")
-        self._queue = Queue(max_batch, seconds(max_wait, "max_wait"), max_queue)
+        self._queue = Queue(max_batch, max_queue)
+        self._max_wait = seconds(max_wait, "max_wait")
         if max_batch > 1:
             require_batch_axis(model)
         self._model, self._padding, self._pid = model, Padding(model, pad, trim), os.getpid()
@@ -92,9 +93,13 @@ class Batcher:
     ) -> None:
         if self._pid != os.getpid():
             raise ClosedError("a fork leaves the batcher's thread behind. Make the Batcher in this process.")
-        patience = math.inf if timeout is None else seconds(timeout, "timeout")
+        patience, wait = math.inf, self._max_wait
+        if timeout is not None:
+            patience = seconds(timeout, "timeout")
+            wait = min(wait, patience / 2)  # it must not expire by waiting for company
         call, now = Call(self._model, self._padding, inputs, outputs), time.monotonic()
-        expire(self._queue.put(Request(call, future, now, now + patience)))
+        if expired := self._queue.put(Request(call, future, now, now + patience, now + wait)):
+            expire(expired)
 
     @property
     def stats(self) -> BatcherStats:

@@ -96,7 +96,7 @@ def probe(model: Model, padding: Padding) -> None:
     except TensorwayError:
         return
     if cause:
-        raise unbatchable(f"it mixes the rows of its inputs ({cause})")
+        raise unbatchable(f"it mixes the rows of its inputs ({cause}; check=False would allow that)")
 
 
 class Schedule:
@@ -108,8 +108,9 @@ class Schedule:
     def due(self, calls: list[Call]) -> list[Hashable]:
         """The kinds that this batch must be checked for. It counts the batch for its other kinds."""
         first, last = calls[0], calls[-1]
-        padded = tuple([len(set(each)) > 1 for each in zip(*[call.lengths for call in calls], strict=True)])
-        kinds: list[Hashable] = [(name, padded) for name in first.outputs or [None]]
+        lengths = zip(*[call.lengths for call in calls], strict=True) if first.lengths else ()
+        padded = tuple([len(set(each)) > 1 for each in lengths])
+        kinds: list[Hashable] = [(name, padded) for name in first.outputs or [""]]
         # Requests that are all the same would hide a mean over the rows.
         if not all(map(self._passed.__contains__, kinds)) and all(
             np.array_equal(array, last.arrays[name]) for name, array in first.arrays.items()

@@ -171,13 +171,11 @@ def collate(
                 index, path, f"has {by_axis[0][index]} rows, but another of its inputs has {rows[index]}"
             )
         lengths = tuple(map(by_axis.__getitem__, free))
-        if (where := placements.get(lengths)) is None:
+        if lengths not in placements:
             padded = tuple(map(max, lengths))
             if step > 1:
                 padded = tuple(-(-each // step) * step for each in padded)
-            where = placements[lengths] = Placement(
-                rows, lengths, padded, free, side == "left", stack, frameworks
-            )
+            placements[lengths] = Placement(rows, lengths, padded, free, side == "left", stack, frameworks)
         fill = None
         if free:
             is_for_numbers = (
@@ -185,7 +183,7 @@ def collate(
             )
             value = 0 if is_for_numbers else pad_value if pads is None else pads.get(path, 0)
             fill = filler(value, arrays[0].dtype, "pad_value")
-        plans.append((path, arrays, where, fill))
+        plans.append((path, arrays, placements[lengths], fill))
 
     inputs, own_masks, padded_inputs = [], [], {}
     masks: dict[Placement, Any] = {}

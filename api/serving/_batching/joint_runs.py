@@ -38,7 +38,7 @@ class Call:
 
     def __init__(self, model: Model, padding: Padding, inputs: Any, outputs: Any) -> None:
         # The caller may fill the same dict again for its next request.
-        self.inputs = dict(inputs) if isinstance(inputs, (dict, Mapping)) else inputs
+        self.inputs = dict(inputs) if type(inputs) is dict or isinstance(inputs, Mapping) else inputs
         self.outputs = None if outputs is None else model._wanted(outputs, {})
         values = model._signature.bind((self.inputs,), {})
         self.framework: str = (model._returns or model._framework_of(values)).name
@@ -82,7 +82,7 @@ class Call:
             ordered = [tuple(lengths[name]) for name in padding.axes if name in lengths]
             self.lengths = sum(ordered, ())
             self.size = max(map(prod, ordered))
-        return frozenset(parts), self.outputs and tuple(self.outputs)
+        return frozenset(parts), tuple(self.outputs or ())
 
 
 def _strings(name: object, value: Array) -> Array:

@@ -75,7 +75,7 @@ class Padding:
             )
         first = next(iter(self.axes), None)
         names = [trim] if isinstance(trim, str) else trim or ()
-        followed = dict(trim) if isinstance(trim, Mapping) else dict.fromkeys(names, first)
+        followed: dict[str, Any] = dict(trim) if isinstance(trim, Mapping) else dict.fromkeys(names, first)
         declared = [each.name for each in model.outputs]
         for output, name in followed.items():
             if declared and output not in declared:

@@ -110,11 +110,9 @@ class Placement:
             else:
                 run = ones + zeros
                 rows = [run[full - length : 2 * full - length] for length in lengths]
-            plane = np.frombuffer(bytearray().join(rows), np.bool).reshape(count, *(1,) * at, full)
+            plane = np.frombuffer(b"".join(rows), np.bool).reshape(count, *(1,) * at, full)
             inside = plane if inside is None else inside[..., None] & plane
         assert inside is not None
-        if pool is None:
-            return inside.astype(dtype, copy=False)
         mask = empty(inside.shape, dtype, pool)
         mask[...] = inside
         return mask

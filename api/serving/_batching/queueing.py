@@ -65,11 +65,13 @@ class Request:
     future: Future[Any] | asyncio.Future[Any]
     arrived: float
     deadline: float
+    due: float
+    """When it stops waiting for company."""
 
 
 class Queue:
-    def __init__(self, max_batch: int, max_wait: float, max_queue: int) -> None:
-        self.max_batch, self._max_wait, self._max_queue = max_batch, max_wait, max_queue
+    def __init__(self, max_batch: int, max_queue: int) -> None:
+        self.max_batch, self._max_queue = max_batch, max_queue
         self.may_pad = True
         self.stats = BatcherStats()
         self._lock = threading.RLock()  # the garbage collector may close a Batcher on any thread
@@ -80,6 +82,7 @@ class Queue:
         """When the next batch starts, however small it is."""
         self._expected = max_batch
         """The number of requests that is worth waiting for."""
+        self._is_idle = False
         self.closed = False
 
     def put(self, request: Request) -> list[Request]:
@@ -95,27 +98,23 @@ class Queue:
                     raise QueueFullError(
                         f"{self._max_queue} requests are waiting (max_queue). Try again later."
                     )
-            due = self._due_of(request)
-            sooner = not self._waiting or due < self._due
+            sooner = not self._waiting or request.due < self._due
             if sooner:
-                self._due = due
+                self._due = request.due
             self._waiting.append(request)
             self._rows += request.call.rows
             self.stats.accepted += 1
-            if sooner or self._is_enough():
+            if self._is_idle and (sooner or self._is_enough()):
+                self._is_idle = False
                 self._changed.notify()
         return dropped
-
-    def _due_of(self, request: Request) -> float:
-        """A request must not expire by waiting for company."""
-        return request.arrived + min(self._max_wait, (request.deadline - request.arrived) / 2)
 
     def _is_enough(self) -> bool:
         return len(self._waiting) >= self._expected or self._rows >= self.max_batch
 
     def _keep(self, requests: list[Request]) -> None:
         self._waiting, self._rows = requests, sum([each.call.rows for each in requests])
-        self._due = min(map(self._due_of, requests), default=0.0)
+        self._due = min([each.due for each in requests], default=0.0)
 
     def _prune(self, now: float) -> list[Request]:
         """Drops the cancelled requests, and returns the expired ones."""
@@ -148,6 +147,7 @@ class Queue:
                 left = self._due - time.monotonic() if self._waiting else threading.TIMEOUT_MAX
                 if left <= 0:
                     break
+                self._is_idle = True
                 self._changed.wait(min(left, threading.TIMEOUT_MAX))
             now = time.monotonic()
             expired = self._prune(now)
@@ -180,11 +180,16 @@ class Queue:
         longest, used = size, rows * size
         for other in others:
             call = other.call
-            if rows + call.rows <= self.max_batch:
+            if rows + call.rows > self.max_batch:
+                continue
+            if call.lengths:
                 wider, filled = max(longest, call.size), used + call.rows * call.size
-                if (rows + call.rows) * wider - filled <= max(_FREE_PADDING, _MOST_PADDING * filled):
-                    batch.append(other)
-                    rows, longest, used = rows + call.rows, wider, filled
+                if (rows + call.rows) * wider - filled > max(_FREE_PADDING, _MOST_PADDING * filled):
+                    continue
+                longest, used = wider, filled
+            batch.append(other)
+            if (rows := rows + call.rows) == self.max_batch:
+                break
         return batch
 
     def close(self) -> None:

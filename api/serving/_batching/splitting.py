@@ -77,7 +77,7 @@ def by_request(
             raise located(error, place) from error.__cause__
     if len(path) > _native.MAX_DEPTH:
         raise InputError(f"the outputs are nested more than {_native.MAX_DEPTH} deep, or contain themselves")
-    items = dict(enumerate(outputs) if isinstance(outputs, tuple) else outputs.items())
+    items: dict[Any, Any] = dict(enumerate(outputs) if isinstance(outputs, tuple) else outputs.items())
     parts = [by_request(value, count, cut_one, (*path, name)) for name, value in items.items()]
     results = zip(*parts, strict=True) if parts else repeat((), count)
     if isinstance(outputs, Outputs):

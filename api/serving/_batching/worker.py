@@ -66,7 +66,7 @@ class Worker:
 
     def _together(self, calls: list[Call]) -> list[Answer]:
         queue, lengths = self._queue, calls[0].lengths
-        is_padded = any(call.lengths != lengths for call in calls)
+        is_padded = bool(lengths) and any(call.lengths != lengths for call in calls)
         if queue.max_batch > 1 and (queue.may_pad or not is_padded):
             try:
                 answers = run_together(self._model, self._padding, calls)

@@ -36,7 +36,7 @@ class LockFile:
     def _step(self, command: int, kind: int, span: Span) -> Callable[[], bytes]:
         start, stop = span
         request = _FLOCK.pack(kind, os.SEEK_SET, start, stop - start, 0)
-        return partial(fcntl.fcntl, self.descriptor, command, request)
+        return partial(fcntl.fcntl, self.descriptor, command, request)  # type: ignore[return-value]
 
     # These three give a step that runs no Python. See uninterrupted.py.
 

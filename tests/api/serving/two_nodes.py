@@ -77,7 +77,7 @@ def second():
     input()
     start_node(SECOND, gcs_address=f"{HEAD}:{PORT}")
     print("started", flush=True)
-    input()
+    sys.stdin.read()
 
 
 def head():
