@@ -19,11 +19,11 @@ from statistics import median
 import numpy as np
 from timing import print_machine, table
 
-CLIENTS, ROUNDS, MAX_BATCH, MAX_WAIT = (1, 8, 64), 3, 32, 0.002
+CLIENTS, MAX_BATCH, MAX_WAIT = (1, 8, 64), 32, 0.002
 
 
 class MiniLM:
-    title, seconds = "MiniLM, 8 to 128 tokens", 2.0
+    title, rounds, seconds = "MiniLM, 8 to 128 tokens", 3, 2.0
     pad = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), 0)
 
     def source(self):
@@ -53,7 +53,7 @@ class MiniLM:
 
 
 class MLP:
-    title, seconds, pad = "MLP, 256 → 512 → 512 → 10", 0.7, None
+    title, rounds, seconds, pad = "MLP, 256 → 512 → 512 → 10", 13, 0.25, None
 
     def source(self):
         from onnx import TensorProto, helper, numpy_helper
@@ -191,7 +191,7 @@ async def compare(task, folder):
     async with batcher, await asyncio.start_unix_server(serve, path := f"{folder}/socket"):
         servers = ways(task, session, batcher)
         results = {(clients, name): [] for clients in CLIENTS for name in servers}
-        for _ in range(ROUNDS):
+        for _ in range(task.rounds):
             for (clients, name), found in results.items():
                 infer = servers[name]
                 pipe.send((path, clients, task.seconds))
