@@ -48,8 +48,8 @@ class Call:
         self.settings: dict[Any, Any] = {}
         """A module's arguments that are no tensors. They must be the same for a whole batch."""
         self.rows, self.size = 1, 1
-        self.lengths: Shape = ()
-        """On each padded axis. `size` is their product."""
+        self.lengths: tuple[Shape, ...] = ()
+        """Of each padded input, on its padded axes. `size` is the positions that they span in a row."""
         self.key = self._read(feeds, padding)
         """Requests with the same key may share a batch. One with None runs alone."""
 
@@ -79,9 +79,8 @@ class Call:
             return None
         (self.rows,) = rows
         if lengths:
-            ordered = [tuple(lengths[name]) for name in padding.axes if name in lengths]
-            self.lengths = sum(ordered, ())
-            self.size = max(map(prod, ordered))
+            self.lengths = tuple([tuple(lengths[name]) for name in padding.axes if name in lengths])
+            self.size = sum(map(prod, self.lengths))
         return frozenset(parts), tuple(self.outputs or ())
 
 

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import Any
 
 from tensorway.core.errors import ClosedError
@@ -17,7 +18,7 @@ from tensorway.serving._errors import QueueFullError
 
 _MOST_PADDING = 0.1
 _FREE_PADDING = 32
-"""Positions of padding that are taken to cost less than another run."""
+"""Positions of padding in each input that are taken to cost less than another run."""
 
 
 @_pickling.record
@@ -177,14 +178,15 @@ class Queue:
             others = [each for each in others if each.call.lengths == oldest.call.lengths]
         elif oldest.call.lengths:
             others.sort(key=lambda each: max(each.call.size / size, size / each.call.size))
-        longest, used = size, rows * size
-        for other in others:
+        longest, used, free = oldest.call.lengths, rows * size, _FREE_PADDING * len(oldest.call.lengths)
+        for other in others[: 2 * self.max_batch]:
             call = other.call
             if rows + call.rows > self.max_batch:
                 continue
             if call.lengths:
-                wider, filled = max(longest, call.size), used + call.rows * call.size
-                if (rows + call.rows) * wider - filled > max(_FREE_PADDING, _MOST_PADDING * filled):
+                wider = tuple([tuple(map(max, *pair)) for pair in zip(longest, call.lengths, strict=True)])
+                filled = used + call.rows * call.size
+                if (rows + call.rows) * sum(map(prod, wider)) - filled > max(free, _MOST_PADDING * filled):
                     continue
                 longest, used = wider, filled
             batch.append(other)

@@ -324,6 +324,12 @@ def test_a_long_request_neither_pads_the_short_ones_nor_starves(busy):
     assert module.runs[1:] == [[10, *[11] * 6, 12], [500, 490], [12] * 5]
 
 
+def test_a_wide_request_is_not_padded_to_a_tall_one():
+    model = tw.Model(models.unary("Neg", ("n", "height", "width")))
+    requests = [np.ones(shape, "f4") for shape in ((1, 2, 100), (1, 100, 2), (1, 2, 99))]
+    assert together(model, requests, pad={"x": 0})[1].batch_sizes == {1: 1, 2: 1}
+
+
 def test_a_lone_caller_does_not_wait_for_company():
     with Batcher(tw.Model(embedder()), max_batch=2, max_wait=3600) as batcher:
         batcher.submit(sentence(2, rows=2)).result(LONG)
