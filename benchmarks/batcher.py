@@ -142,6 +142,7 @@ def by_hand(task, session):
 
 
 def ways(task, session, batcher):
+    """For each way, what starts it."""
     import batched
 
     loop, threads = asyncio.get_running_loop(), ThreadPoolExecutor(2)
@@ -157,11 +158,11 @@ def ways(task, session, batcher):
 
     library = batched.aio.dynamically(batch_size=MAX_BATCH, timeout_ms=MAX_WAIT * 1000)
     return {
-        "`Batcher`": ours,
-        "a call each, blocking the loop": on_the_loop,
-        "a call each, on two threads": on_threads,
-        "a hand-written batcher": by_hand(task, session),
-        "the `batched` library": library(lambda requests: task.run_batch(session, requests)),
+        "`Batcher`": lambda: ours,
+        "a call each, blocking the loop": lambda: on_the_loop,
+        "a call each, on two threads": lambda: on_threads,
+        "a hand-written batcher": lambda: by_hand(task, session),
+        "the `batched` library": lambda: library(lambda requests: task.run_batch(session, requests)),
     }
 
 
@@ -193,9 +194,15 @@ async def compare(task, folder):
         results = {(clients, name): [] for clients in CLIENTS for name in servers}
         for _ in range(task.rounds):
             for (clients, name), found in results.items():
-                infer = servers[name]
+                before = asyncio.all_tasks()
+                infer = ways(task, session, batcher)[name]()
                 pipe.send((path, clients, task.seconds))
                 found.append(await asyncio.to_thread(pipe.recv))
+                await asyncio.sleep(0.01)  # for the connections to close
+                for left in (
+                    asyncio.all_tasks() - before
+                ):  # `batched` would go on polling, and slow the others
+                    left.cancel()
     pipe.send(None)
     process.join()
     assert batcher.stats.fallback is None
