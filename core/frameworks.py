@@ -16,7 +16,7 @@ from tensorway.core.errors import MissingFrameworkError
 
 @dataclass(frozen=True)
 class Adapter:
-    """A module that defines BACKEND and, if its framework runs models, RUNTIME."""
+    """A module that defines BACKEND if its framework has tensors, and RUNTIME if it runs models."""
 
     name: str
     module: str
@@ -26,12 +26,19 @@ class Adapter:
     """Other top-level modules that define the framework's types."""
     environment: Mapping[str, str] = field(default_factory=dict)
     """Defaults that are set if tensorway is the first to import the framework."""
+    runs_models: bool = False
+    libraries: tuple[str, ...] = ()
+    """Other top-level modules whose models it runs."""
     opens_files: bool = False
     """Whether it runs the sources that belong to no runtime: paths, bytes and protos."""
     models: tuple[str, ...] = ()
     """The extensions of its own model files that hold only data."""
     programs: tuple[str, ...] = ()
     """The extensions of those whose loading can run code."""
+    program_member: str | None = None
+    """What the folder in a zip archive holds if that is such a program, whatever its extension."""
+    magic: bytes | None = None
+    """The file identifier of its own models, if they are flatbuffers."""
     checkpoints: tuple[str, ...] = ()
     """The extensions of its own tensor files, which its CHECKPOINTS reads and writes."""
 
@@ -39,19 +46,36 @@ class Adapter:
 ADAPTERS = (
     Adapter("numpy", "tensorway.adapters.numpy", "numpy"),
     Adapter(
-        "torch", "tensorway.adapters.torch", "torch", programs=(".pt2",), checkpoints=(".pt", ".pth", ".ckpt")
+        "torch",
+        "tensorway.adapters.torch",
+        "torch",
+        runs_models=True,
+        programs=(".pt2",),
+        program_member="constants.pkl",
+        checkpoints=(".pt", ".pth", ".ckpt"),
     ),
-    Adapter("ort", "tensorway.adapters.ort", "onnxruntime", opens_files=True),
-    Adapter("jax", "tensorway.adapters.jax", "jax", packages=("jaxlib",)),
+    Adapter(
+        "ort", "tensorway.adapters.ort", "onnxruntime", runs_models=True, opens_files=True, models=(".ort",)
+    ),
+    Adapter(
+        "jax", "tensorway.adapters.jax", "jax", packages=("jaxlib",), runs_models=True, libraries=("flax",)
+    ),
     Adapter(
         "openvino",
         "tensorway.adapters.openvino",
         "openvino",
         environment={"OPENVINO_TELEMETRY_OPTOUT": "1"},  # importing 2026.5 reports to its maker
+        runs_models=True,
         models=(".xml",),
     ),
     Adapter("arrow", "tensorway.adapters.arrow", "pyarrow"),
     Adapter("cupy", "tensorway.adapters.cupy", "cupy"),
+)
+"""Those that have a backend."""
+
+RUNTIMES = (
+    *(each for each in ADAPTERS if each.runs_models),
+    Adapter("litert", "tensorway.adapters.litert", "ai_edge_litert", models=(".tflite",), magic=b"TFL3"),
 )
 
 DRIVERS = {"cuda": ("tensorway.adapters.cuda", "cuda.bindings.driver")}
@@ -97,9 +121,12 @@ def load(adapter: Adapter) -> ModuleType:
     if adapter.framework not in sys.modules:
         for name, value in adapter.environment.items():
             os.environ.setdefault(name, value)
-    require(adapter.framework, f"the {adapter.name!r} backend", adapter.name)
+    has_backend = adapter in ADAPTERS
+    require(
+        adapter.framework, f"the {adapter.name!r} {'backend' if has_backend else 'runtime'}", adapter.name
+    )
     module = importlib.import_module(adapter.module)
-    if adapter.name not in BACKENDS:
+    if has_backend and adapter.name not in BACKENDS:
         register(module.BACKEND, adapter.framework)
     return module
 

@@ -11,7 +11,7 @@ from tensorway.adapters.openvino.runner import RequestRunner
 from tensorway.core import frameworks
 from tensorway.core.errors import ArgumentError, DeviceError, ModelError, UnsupportedError, type_name
 from tensorway.core.models.files import require_file, serialized
-from tensorway.core.models.runtime import Runner
+from tensorway.core.models.runtime import Runner, Runtime
 from tensorway.core.types.device import Device
 
 
@@ -36,8 +36,12 @@ class OnnxRunner(RequestRunner):
         return OnnxRunner(model, self._options)
 
 
-class OpenVinoRuntime:
+class OpenVinoRuntime(Runtime):
     name = "openvino"
+    extensions = (".xml",)
+
+    def accepts(self, source: object) -> bool:
+        return isinstance(source, ov.Model | ov.CompiledModel)
 
     def load(self, source: object, device: Device, options: object) -> Runner:
         if device.kind != "cpu":
@@ -64,9 +68,6 @@ class OpenVinoRuntime:
             "OpenVINO runs an ONNX path, bytes or ModelProto, the path of an .xml file, an ov.Model or an "
             f"ov.CompiledModel, not a {type_name(source)}. Export or convert it first."
         )
-
-    def silence(self) -> None:
-        """OpenVINO logs nothing unless it is told to."""
 
 
 def _properties(options: object) -> dict[str, Any]:

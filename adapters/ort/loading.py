@@ -10,14 +10,19 @@ from tensorway.adapters.ort.backend import PROVIDERS
 from tensorway.adapters.ort.runner import SessionRunner
 from tensorway.core.errors import ArgumentError, DeviceError, ModelError, UnsupportedError, type_name
 from tensorway.core.models.files import require_file, serialized
-from tensorway.core.models.runtime import Runner
+from tensorway.core.models.runtime import Runner, Runtime
 from tensorway.core.types.device import Device
 
+_CUDA = PROVIDERS["cuda"]
 _SESSION_KEYWORDS = ("sess_options", "providers", "provider_options", "disabled_optimizers")
 
 
-class OrtRuntime:
+class OrtRuntime(Runtime):
     name = "ort"
+    extensions = (".onnx", ".ort")
+
+    def accepts(self, source: object) -> bool:
+        return isinstance(source, onnxruntime.InferenceSession)
 
     def load(self, source: object, device: Device, options: object) -> Runner:
         provider = PROVIDERS.get(device.kind, f"a provider for {device.kind}")
@@ -28,20 +33,18 @@ class OrtRuntime:
             return _runner(source, device)
 
         keywords = _keywords(options)
-        # TF32 is on by default, and would lower the precision of float32 models.
-        settings = {"device_id": device.index, "use_tf32": 0} if device.kind == "cuda" else {}
-        chosen = keywords.setdefault("providers", [(provider, settings)])
-        try:
-            wanted = [each if isinstance(each, str) else each[0] for each in chosen]
-        except (TypeError, LookupError):
-            raise ArgumentError(
-                f"providers must be a list of names or (name, settings), not {chosen!r}"
-            ) from None
+        chosen = _providers(
+            keywords.get("providers", [provider]), keywords.pop("provider_options", None), device
+        )
+        keywords["providers"], wanted = chosen, [name for name, _ in chosen]
+        _refuse_graphs(dict(chosen))
         if device.kind != "cpu":
             wanted.append(provider)
         _require(wanted, onnxruntime.get_available_providers(), device, "this build of ONNX Runtime has")
 
         model, label = _read(source)
+        if _CUDA in wanted and hasattr(onnxruntime, "preload_dlls"):
+            onnxruntime.preload_dlls()  # it finds CUDA and cuDNN in NVIDIA's wheels
         try:
             session = onnxruntime.InferenceSession(model, enable_fallback=0, **keywords)
         except Exception as error:
@@ -56,9 +59,36 @@ class OrtRuntime:
         onnxruntime.set_default_logger_severity(4)
 
 
+def _providers(given: Any, apart: Any, device: Device) -> list[tuple[str, dict[str, Any]]]:
+    """Each provider with its settings. Those of CUDA keep ours, unless they name the same ones."""
+    try:
+        pairs = [(each, {}) if isinstance(each, str) else (each[0], dict(each[1])) for each in given]
+        if apart is not None:
+            pairs = [(name, own | dict(more)) for (name, own), more in zip(pairs, apart, strict=True)]
+    except (TypeError, ValueError, LookupError):
+        raise ArgumentError(
+            f"providers must be a list of names or (name, settings), not {given!r}"
+            + ("" if apart is None else f", and provider_options one dict for each, not {apart!r}")
+        ) from None
+    # TF32 is on by default, and would lower the precision of float32 models.
+    ours = {"use_tf32": 0} | ({"device_id": device.index} if device.kind == "cuda" else {})
+    return [(name, ours | settings if name == _CUDA else settings) for name, settings in pairs]
+
+
+def _refuse_graphs(settings: Mapping[str, Mapping[str, Any]]) -> None:
+    for provider, each in settings.items():
+        for name in ("enable_cuda_graph", "trt_cuda_graph_enable"):
+            if str(each.get(name, 0)).lower() not in ("0", "false"):
+                raise ArgumentError(
+                    f"{name} of {provider} is refused: a CUDA graph replays the addresses of its first call, "
+                    "and each call of a Model has its own inputs and outputs"
+                )
+
+
 def _runner(session: Any, device: Device) -> Runner:
+    _refuse_graphs(session.get_provider_options())
     if device.kind == "cuda":
-        index = int(session.get_provider_options()[PROVIDERS["cuda"]].get("device_id", 0))
+        index = int(session.get_provider_options()[_CUDA].get("device_id", 0))
         if index != device.index:
             raise DeviceError(f"cannot run on {device}: the session's CUDA provider is on cuda:{index}")
     return SessionRunner(session, device)

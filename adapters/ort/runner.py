@@ -1,25 +1,28 @@
 """Runs an InferenceSession: through `run` where that is faithful, and an IOBinding where it is not."""
 
 from collections.abc import Mapping, Sequence
+from threading import Timer
 from typing import Any
 
 import numpy as np
-from onnxruntime import InferenceSession, OrtValue, RunOptions, SessionOptions, SparseTensor
+import onnxruntime
+from onnxruntime import InferenceSession, OrtValue, SessionOptions, SparseTensor
 
 from tensorway.adapters.ort.backend import BACKEND, detached
 from tensorway.core import _native
 from tensorway.core._native import Feeder, View
-from tensorway.core.copy.reasons import Reason, reasons_for
+from tensorway.core.copy.reasons import reasons_for
 from tensorway.core.errors import InputError, ModelError, UnsupportedError, type_name
 from tensorway.core.models.files import declared_length
-from tensorway.core.models.runtime import Runner, ValueInfo
+from tensorway.core.models.runtime import Runner, RunOptions, ValueInfo
+from tensorway.core.models.text import strings
 from tensorway.core.types import dtypes
 from tensorway.core.types.device import Device
 from tensorway.core.types.dtypes import DType
 
-_ECHO = Reason("the model returns one of its inputs", "output", asked=True)
-_DEFAULTS = RunOptions()  # ONNX Runtime 1.32 takes a fifth of a tiny call to read None in its place
-_ONLY_STR = frozenset({str})
+_DEFAULTS = (
+    onnxruntime.RunOptions()
+)  # ONNX Runtime 1.32 takes a fifth of a tiny call to read None in its place
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
@@ -43,37 +46,13 @@ def _describe(argument: Any, optional: bool = False) -> ValueInfo:
     return ValueInfo(argument.name, _dtype(inner), shape, argument.type, optional or inner != argument.type)
 
 
-def _strings(value: object) -> np.ndarray[Any, Any]:
-    # ONNX Runtime 1.32 garbles NumPy's own string dtypes, and turns bytes into "b'...'".
-    array = np.asarray(value, object, "C")
-    if _ONLY_STR.issuperset(map(type, array.ravel().tolist())):
-        return array
-    array = array.copy()
-    flat = array.ravel()
-    for index, item in enumerate(flat):
-        if isinstance(item, bytes):
-            try:
-                flat[index] = item.decode()
-            except UnicodeDecodeError as error:
-                raise InputError(f"string {index} is not UTF-8: {error}") from None
-        elif isinstance(item, list | tuple | np.ndarray):
-            raise InputError("the strings are ragged: their rows differ in length")
-    if flat.size and not any(isinstance(item, str) for item in flat) and not _is_object_array(value):
-        raise InputError(f"expected strings, got {type_name(flat[0])} values")
-    return array
-
-
-def _is_object_array(value: object) -> bool:
-    # A column of a table may hold nothing but missing values, which `run` spells out.
-    return isinstance(value, np.ndarray) and value.dtype == object
-
-
 def _is_on_device(value: object) -> bool:
     return isinstance(value, OrtValue) and value.is_tensor() and value.device_name() != "cpu"
 
 
 class SessionRunner(Runner):
     backend = BACKEND
+    thread_safe = cancels = True
     takes_as_arrays = dtypes.NUMPY_OWN  # which `run` takes faster than an OrtValue
     takes_host_inputs = True  # it wants some inputs, such as shapes, on the host
 
@@ -86,16 +65,17 @@ class SessionRunner(Runner):
         self.inputs = tuple(map(_describe, session.get_inputs()))
         self.outputs = tuple(map(_describe, session.get_outputs()))
         self.keyword_inputs = tuple(_describe(each, True) for each in session.get_overridable_initializers())
-        self.positional = tuple(each.name for each in self.inputs)
-        self._inputs = {each.name: each for each in self.inputs + self.keyword_inputs}
+        self._inputs = {each.name: each for each in (*self.inputs, *self.keyword_inputs)}
         self._outputs = {each.name: each for each in self.outputs}
         self._names = list(self._outputs)
-        self._positions = {name: position for position, name in enumerate(self._names)}
         # `run` in 1.32 fails on these dtypes, or returns them as uint8.
         self._exotic = {
             each.name for each in self.outputs if each.dtype and each.dtype not in dtypes.NUMPY_OWN
         }
-        self._echoed = {each.name for each in self.outputs if each.dtype and each.name in self._inputs}
+        self.reuses_outputs = self._echoed = {
+            each.name for each in self.outputs if each.dtype and each.name in self._inputs
+        }
+        self._is_plain = self._direct and self._is_on_host and not self._exotic and not self._echoed
 
     def prepare(self, info: ValueInfo, value: object, cast: bool) -> Any:
         if isinstance(value, SparseTensor):
@@ -103,8 +83,6 @@ class SessionRunner(Runner):
         if isinstance(value, OrtValue):
             return value
         kind = _inner(info.type or "", "optional")
-        if kind == "tensor(string)":
-            return _strings(value)
         if kind.startswith("map(") and not isinstance(value, Mapping | list):
             raise InputError(f"expected a dict for {kind}, got a {type_name(value)}")
         if kind.startswith("seq(tensor("):
@@ -112,35 +90,59 @@ class SessionRunner(Runner):
                 raise InputError(f"expected a list for {kind}, got a {type_name(value)}")
             dtype = _dtype(_inner(kind, "seq"))
             if dtype is None:
-                return [_strings(item) for item in value]
+                return [strings(item) for item in value]
             feeder = Feeder(BACKEND, self.takes_as_arrays, cast)
             return [feeder.feed(item, dtype) for item in value]
+        if "map(" in kind:
+            for row in value if isinstance(value, list) else [value]:
+                if isinstance(row, Mapping) and "map(string" in kind:
+                    strings(list(row))
+                if isinstance(row, Mapping) and "tensor(string)" in kind:
+                    strings(list(row.values()))
         return dict(value) if isinstance(value, Mapping) else value
 
-    def run(
-        self, feeds: dict[Any, Any], names: Sequence[str] | None, into: Mapping[str, View] | None
-    ) -> tuple[Mapping[str, int], list[Any]]:
-        if names is None:
-            names, positions = self._names, self._positions
+    def run(self, inputs: dict[Any, Any], options: RunOptions) -> list[Any] | dict[str, Any]:
+        if self._is_plain and not (options.outputs or options.into or options.timeout):
+            values: list[Any] = self._session._sess.run(self._names, inputs, _DEFAULTS)
+            return values
+        names = options.outputs or self._names
+        if options.timeout is None:
+            values = self._values(inputs, names, options.into, _DEFAULTS)
         else:
-            positions = {name: position for position, name in enumerate(names)}
+            values = self._values_in_time(inputs, names, options.into, options.timeout)
+        # An IOBinding, and `run` in 1.22, return the input's own memory without keeping it alive.
+        echoes = {name: inputs[name] for name in self._echoed if name in inputs and name in names}
+        return dict(zip(names, values, strict=True)) | echoes
+
+    def _values_in_time(
+        self, feeds: dict[Any, Any], names: Sequence[str], into: Mapping[str, View], timeout: float
+    ) -> list[Any]:
+        settings = onnxruntime.RunOptions()
+        timer = Timer(timeout, setattr, (settings, "terminate", True))  # which is read between operators
+        timer.daemon = True
+        try:
+            timer.start()
+            return self._values(feeds, names, into, settings)
+        except Exception as error:
+            if settings.terminate and "terminate flag" in str(error):
+                raise TimeoutError from error
+            raise
+        finally:
+            timer.cancel()
+
+    def _values(
+        self, feeds: dict[Any, Any], names: Sequence[str], into: Mapping[str, View], settings: Any
+    ) -> list[Any]:
         exotic = self._exotic and not self._exotic.isdisjoint(names)
         stays = not self._is_on_host and any(map(_is_on_device, feeds.values()))
         if (into or exotic or stays) and self._can_bind(feeds):
-            values = self._run_bound(feeds, names, into or {}, stays)
-        elif exotic:
-            values = self._run_unbound(feeds, names)
-        else:
-            values = (
-                self._session._sess.run(names, feeds, _DEFAULTS)
-                if self._direct
-                else self._session.run(names, feeds, None)
-            )
-        for name in self._echoed:
-            # An IOBinding, and `run` in 1.22, return the input's own memory without keeping it alive.
-            if name in positions and name in feeds:
-                values[positions[name]] = _native.hand_off(feeds[name], "tensorway", why=_ECHO)
-        return positions, values
+            return self._run_bound(feeds, names, into, stays, settings)
+        if exotic:
+            return self._run_unbound(feeds, names, settings)
+        values: list[Any] = (self._session._sess if self._direct else self._session).run(
+            names, feeds, settings
+        )
+        return values
 
     def onnx_source(self) -> str | bytes | None:
         source: str | bytes | None = self._session._model_path or self._session._model_bytes
@@ -167,7 +169,12 @@ class SessionRunner(Runner):
         return all(self._inputs[name].dtype or isinstance(value, OrtValue) for name, value in feeds.items())
 
     def _run_bound(
-        self, feeds: dict[str, Any], names: Sequence[str], into: Mapping[str, View], stays: bool
+        self,
+        feeds: dict[str, Any],
+        names: Sequence[str],
+        into: Mapping[str, View],
+        stays: bool,
+        settings: Any,
     ) -> list[Any]:
         """With `stays`, tensors are returned on the device. The run ends by waiting for its own stream."""
         # A fresh binding for each call: a reused one overwrites the results of the call before.
@@ -188,7 +195,7 @@ class SessionRunner(Runner):
                 binding.bind_output(name, self.device.kind, self.device.index)
             else:
                 binding.bind_output(name)
-        self._session.run_with_iobinding(binding)
+        self._session.run_with_iobinding(binding, *() if settings is _DEFAULTS else [settings])
         results = binding.get_outputs_as_ortvaluevector()
         return [self._result(name, OrtValue(detached(results[at]))) for at, name in enumerate(names)]
 
@@ -206,7 +213,7 @@ class SessionRunner(Runner):
         reader.bind_ortvalue_output(name, value)
         return reader.copy_outputs_to_cpu()[0]
 
-    def _run_unbound(self, feeds: dict[str, Any], names: Sequence[str]) -> list[Any]:
+    def _run_unbound(self, feeds: dict[str, Any], names: Sequence[str], settings: Any) -> list[Any]:
         exotic = {name: self._outputs[name].dtype for name in names if name in self._exotic}
         for name, dtype in exotic.items():
             if dtype is not dtypes.float8_e4m3fn:
@@ -214,7 +221,7 @@ class SessionRunner(Runner):
                     f"ONNX Runtime cannot return the {dtype} output {name!r} from a call that takes strings, "
                     "sequences or maps. Cast it in the model, or leave it out with outputs=."
                 )
-        values = self._session.run(names, feeds)
+        values = self._session.run(names, feeds, settings)
         return [
             value.view(dtypes.float8_e4m3fn.numpy) if name in exotic and value is not None else value
             for name, value in zip(names, values, strict=True)

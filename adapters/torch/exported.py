@@ -1,17 +1,19 @@
-"""Runs an ExportedProgram, which declares its inputs and outputs, and opens its .pt2 file."""
+"""Runs an ExportedProgram, which declares its inputs and outputs, and opens .pt2 and TorchScript files."""
 
 from __future__ import annotations
 
+import warnings
 import zipfile
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from tensorway.adapters.torch.backend import BACKEND
-from tensorway.adapters.torch.modules import ModuleRunner, named_outputs
+from tensorway.adapters.torch.backend import BACKEND, native_device
+from tensorway.adapters.torch.modules import ModuleRunner
 from tensorway.adapters.torch.recording import record_graph
 from tensorway.core.errors import ModelError, gist
+from tensorway.core.models.callables import named_outputs
 from tensorway.core.models.files import require_file
 from tensorway.core.models.runtime import Activation, ValueInfo
 from tensorway.core.types.device import Device
@@ -30,6 +32,14 @@ def load_program(path: str) -> torch.export.ExportedProgram:
         raise ModelError(
             f"cannot load {path!r}: it is truncated, or no program that this PyTorch reads ({gist(error)})"
         ) from error
+
+
+def load_script(path: str, device: Device) -> Any:
+    try:
+        with open(path, "rb") as file, warnings.catch_warnings(action="ignore"):  # that it is deprecated
+            return torch.jit.load(file, native_device(device))  # type: ignore[no-untyped-call]
+    except Exception as error:
+        raise ModelError(f"cannot load {path!r} as TorchScript: {gist(error)}") from error
 
 
 def _describe(name: str, example: object) -> ValueInfo:

@@ -1,53 +1,40 @@
-"""Opens PyTorch's models, and dresses a Model as a torch.nn.Module."""
+"""Opens PyTorch's models."""
 
 from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
 import torch
 
 from tensorway.adapters.torch.backend import BACKEND, native_device
-from tensorway.adapters.torch.exported import ProgramRunner, load_program
+from tensorway.adapters.torch.exported import ProgramRunner, load_program, load_script
+from tensorway.adapters.torch.layer import ModelModule
 from tensorway.adapters.torch.modules import ModuleRunner
 from tensorway.core.errors import ArgumentError, DeviceError, UnsupportedError, type_name
 from tensorway.core.models import runtimes
-from tensorway.core.models.runtime import Runner
+from tensorway.core.models.gradients import Layer
+from tensorway.core.models.runtime import Runner, Runtime
 from tensorway.core.types.device import Device
-from tensorway.core.types.outputs import Outputs
 
 
-class ModelModule(torch.nn.Module):
-    """A Model inside a PyTorch pipeline. It has no parameters, and no gradient flows through it."""
-
-    def __init__(self, call: Callable[[tuple[Any, ...], dict[str, Any]], Outputs], description: str) -> None:
-        super().__init__()
-        self._call = call
-        self._description = description
-
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-            raise UnsupportedError("a Model cannot be traced: the trace would keep its outputs as constants")
-        outputs = self._call(args, kwargs)
-        return outputs[0] if len(outputs) == 1 else outputs
-
-    def extra_repr(self) -> str:
-        return self._description
-
-
-class TorchRuntime:
+class TorchRuntime(Runtime):
     name = "torch"
-    as_module = ModelModule
+    extensions = (".pt2",)
 
-    def load(self, source: object, device: Device, options: object) -> Runner:
-        if isinstance(source, str | os.PathLike) and runtimes.program_owner(source) == self.name:
-            source = load_program(os.fsdecode(source))
-        if not isinstance(source, torch.nn.Module | torch.export.ExportedProgram):
+    def accepts(self, source: object) -> bool:
+        return isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
+
+    def runs_code(self, source: object) -> bool:
+        return runtimes.program_owner(source) == self.name
+
+    def load(self, source: Any, device: Device, options: object) -> Runner:
+        if not self.accepts(source) and not self.runs_code(source):
             raise UnsupportedError(
-                f"the torch runtime runs a torch.nn.Module or a .pt2 program, not a {type_name(source)}"
+                "the torch runtime runs a torch.nn.Module, a .pt2 program or a TorchScript file, "
+                f"not a {type_name(source)}"
             )
         if options is not None:
             raise ArgumentError("the torch runtime takes no options")
@@ -55,6 +42,11 @@ class TorchRuntime:
             raise DeviceError(
                 f"cannot run on {device}: torch has only {', '.join(map(str, BACKEND.devices()))} here"
             )
+        if not self.accepts(source):
+            path = os.fsdecode(source)
+            source = load_script(path, device) if runtimes.archive_owner(path) else load_program(path)
+        if not hasattr(source, "forward") and isinstance(source, torch.nn.Module):
+            raise UnsupportedError("the TorchScript module has no forward method")
         places = {each.device for each in chain(source.parameters(), source.buffers())}
         if places and native_device(device) not in places:
             raise DeviceError(
@@ -64,6 +56,9 @@ class TorchRuntime:
         if isinstance(source, torch.nn.Module):
             return ModuleRunner(source, device)
         return ProgramRunner(source, device)
+
+    def as_layer(self, layer: Layer) -> ModelModule:
+        return ModelModule(layer)
 
     def silence(self) -> None:
         logging.getLogger("torch").setLevel(logging.CRITICAL)

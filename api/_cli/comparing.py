@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from tensorway import _compare
-from tensorway._cli import options
+from tensorway._cli import models, options
 from tensorway._cli.terminal import Exit, progress, say, show_json
 from tensorway._files import formats
 from tensorway._files.atomic import check_writable
@@ -27,8 +27,13 @@ from tensorway.core.types.info import TensorInfo
 @click.option("--atol", type=float, help="Absolute tolerance; by default the dtype's.")
 @click.option("--only", metavar="NAME", multiple=True, help="Compare only this output or tensor of A.")
 @click.option("--ignore-dtype", is_flag=True, help="Let the dtypes differ.")
+@click.option("--runtime-a", metavar="NAME", help="What runs A; by default its own runtime.")
+@click.option("--runtime-b", metavar="NAME", help="What runs B, which may be the same file as A.")
+@models.option("--option-a", "settings_a", "A's")
+@models.option("--option-b", "settings_b", "B's")
 @options.device
 @options.cast_inputs
+@models.ignore_extra
 @options.seed
 @options.dim
 @options.raw
@@ -44,8 +49,13 @@ def compare(
     atol: float | None,
     only: tuple[str, ...],
     ignore_dtype: bool,
+    runtime_a: str | None,
+    runtime_b: str | None,
+    settings_a: dict[str, Any] | None,
+    settings_b: dict[str, Any] | None,
     device: str,
     cast_inputs: bool,
+    ignore_extra: bool,
     seed: int | None,
     lengths: dict[str, int],
     raw: TensorInfo | None,
@@ -59,9 +69,11 @@ def compare(
         check_writable(html)
     if missing := next((each for each in (a, b) if not each.exists()), None):
         raise NoSuchFileError(f"cannot read {str(missing)!r}: there is no such file")
+    given = [(a, runtime_a, settings_a), (b, runtime_b, settings_b)]
     stored = [
-        _compare.holds_tensors(each) or bool(raw and not inputs and not formats.format_of(each))
-        for each in (a, b)
+        not (runtime or settings or models.is_model(each, bool(raw and not inputs)))
+        and (_compare.holds_tensors(each) or bool(raw and not inputs and not formats.format_of(each)))
+        for each, runtime, settings in given
     ]
     sides: list[Any] = [a, b]
     values: object = inputs or None
@@ -69,13 +81,22 @@ def compare(
     with progress("Comparing"):
         if all(stored):
             sides = [options.read(each, raw) for each in sides]
-        elif not any(stored):
-            sides = [options.open_model(each, None, device, cast_inputs, trusted) for each in sides]
+        elif any(stored):
+            raise ArgumentError(
+                f"cannot compare {a} with {b}: pass two models, or two sets of tensors. To check a model "
+                "against stored results, run it and compare its outputs."
+            )
+        else:
+            sides = [
+                models.open_model(each, runtime, device, cast_inputs, trusted, settings, ignore_extra)
+                for each, runtime, settings in given
+            ]
             values, notes = options.inputs_for(sides, inputs, raw, seed, lengths)
         report = _compare.compare(
             sides[0], sides[1], values, rtol, atol, layers, outputs=only or None, check_dtype=not ignore_dtype
         )
-    report = replace(report, reference=str(a), candidate=str(b), notes=(*notes, *report.notes))
+    first, second = (f"{each} on {runtime}" if runtime else str(each) for each, runtime, _ in given)
+    report = replace(report, reference=first, candidate=second, notes=(*notes, *report.notes))
     if html is not None:
         report.save(html)
     if as_json:

@@ -10,7 +10,7 @@ from typing import Any
 import click
 import numpy as np
 
-from tensorway._cli import options
+from tensorway._cli import models, options
 from tensorway._cli.terminal import progress, say, show_json, show_table
 from tensorway._compare import calls
 from tensorway._compare.difference import Array, dtype_of
@@ -26,9 +26,11 @@ _FIGURES = ("min", "max", "mean", "non_finite")
 @click.argument("model", type=options.PATH)
 @click.argument("inputs", type=options.PATH, nargs=-1)
 @click.option("--runtime", help="What runs the model; by default its own.")
+@models.option()
 @options.device
 @click.option("-o", "--out", type=options.PATH, help="Save the outputs in this tensor file.")
 @options.cast_inputs
+@models.ignore_extra
 @options.seed
 @options.dim
 @options.raw
@@ -38,9 +40,11 @@ def run(
     model: Path,
     inputs: tuple[Path, ...],
     runtime: str | None,
+    settings: dict[str, Any] | None,
     device: str,
     out: Path | None,
     cast_inputs: bool,
+    ignore_extra: bool,
     seed: int | None,
     lengths: dict[str, int],
     raw: TensorInfo | None,
@@ -52,12 +56,15 @@ def run(
         formats.for_writing(out)
         check_writable(out)
     with progress("Running"):
-        loaded = options.open_model(model, runtime, device, cast_inputs, trusted)
+        loaded = models.open_model(model, runtime, device, cast_inputs, trusted, settings, ignore_extra)
         values, notes = options.inputs_for([loaded], inputs, raw, seed, lengths)
         start = time.perf_counter()
         results = loaded.run(values, returns="numpy")
         seconds = time.perf_counter() - start
         arrays = calls.arrays(dict(results.items()), notes)
+        notes += [
+            f"{each.name} holds the stored integers of {each.quant}." for each in loaded.outputs if each.quant
+        ]
         if out is not None:
             save(out, arrays)
     outputs = [_summary(name, array) for name, array in arrays.items()]

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping
-from functools import partial
-from typing import Any, NoReturn
+from functools import cache
+from numbers import Real
+from typing import Any
 
-from tensorway._files.identify import mistaken_identity
-from tensorway._model.inputs import Signature, Symbols, describe
+from tensorway._model import sources
+from tensorway._model.inputs import Signature, Symbols
 from tensorway._model.into import Destinations
-from tensorway.core import _native
+from tensorway._model.layer import ModelLayer
+from tensorway._model.turns import Turns, failure
+from tensorway.core import _native, pickling
 from tensorway.core._native import deliver
 from tensorway.core.backends import registry
 from tensorway.core.backends.base import BaseBackend
 from tensorway.core.errors import (
     ArgumentError,
     InputError,
-    ModelError,
     NoSuchOutputError,
     TensorwayError,
     UnsupportedError,
@@ -26,23 +27,29 @@ from tensorway.core.errors import (
 )
 from tensorway.core.exchange import containers
 from tensorway.core.models import runtimes
-from tensorway.core.models.runtime import Runner, ValueInfo
+from tensorway.core.models.runtime import Runner, RunOptions, Runtime, ValueInfo
+from tensorway.core.models.text import holds_objects
 from tensorway.core.types.device import Device, DeviceLike
+from tensorway.core.types.info import TensorInfo
 from tensorway.core.types.outputs import Outputs
+
+_LONGEST = 1_000_000
 
 
 class Model:
     """A model that takes any framework's tensors and answers in the same framework.
 
-    source: an ONNX path, bytes or ModelProto, an InferenceSession, a torch.nn.Module, an
-        ExportedProgram or the path of its .pt2 file, or an OpenVINO model or the path of its .xml file.
-    runtime: "ort", "torch" or "openvino"; by default the source's own.
+    source: a model's file or bytes, a ModelProto, an InferenceSession, a torch.nn.Module or ExportedProgram,
+        an OpenVINO model, a jitted or exported JAX function, a Flax module, or a function of NumPy arrays.
+    runtime: "ort", "torch", "openvino", "jax", "litert", "numpy", a plugin's name or a Runtime; by default
+        the source's own.
     device: where it runs. One that the runtime cannot use is an error.
     returns: the outputs' framework; by default that of the first input.
-    cast_inputs: cast inputs to the dtypes that the model declares, rather than refuse them.
+    cast_inputs: cast or quantize inputs to the dtypes that the model declares, rather than refuse them.
     check_dims: require that one symbolic dimension has one length across the inputs.
-    options: for the runtime. ONNX Runtime takes a SessionOptions or a dict, and OpenVINO a dict.
-    trusted: allow a .pt2 file, whose loading can run any code that its author put in it.
+    options: for the runtime. ONNX Runtime takes a SessionOptions or a dict; OpenVINO and LiteRT a dict.
+    trusted: allow a .pt2 or TorchScript file, which can run any code that its author put in it.
+    ignore_extra: drop the named inputs that the model lacks, such as a tokenizer's, rather than refuse them.
 
     Calls are thread-safe, and each call's outputs are the caller's to keep.
     """
@@ -52,7 +59,7 @@ class Model:
     def __init__(
         self,
         source: object,
-        runtime: str | None = None,
+        runtime: str | Runtime | None = None,
         device: DeviceLike = "cpu",
         returns: str | None = None,
         cast_inputs: bool = False,
@@ -60,26 +67,27 @@ class Model:
         *,
         options: object = None,
         trusted: bool = False,
+        ignore_extra: bool = False,
     ) -> None:
-        is_program = runtimes.program_owner(source) is not None
-        if is_program and trusted is not True:
-            raise ModelError(
-                f"{str(source)!r} was not opened, as loading such a program can run code from it. "
-                "If you trust its author, pass trusted=True (--trusted on the command line)."
-            )
-        chosen = runtimes.runtime_of(source) if runtime is None else runtimes.runtime(runtime)
+        chosen = sources.runtime_for(source, runtime, trusted)
+        if isinstance(source, bytearray | memoryview):
+            source = bytes(source)
         self._runtime = chosen.name
         self._device = Device(device)
         self._returns = None if returns is None else registry.backend(returns)
-        self._checks = (cast_inputs, check_dims)
-        try:
-            self._attach(chosen.load(source, self._device, options))
-        except ModelError as error:
-            path = os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
-            extension = os.path.splitext(path)[1].lower() if runtimes.file_owner(source) else ".onnx"
-            if cause := mistaken_identity(path, extension):
-                raise ModelError(f"cannot load the model {path!r}: {cause}") from error
-            raise
+        self._checks = (cast_inputs, check_dims, ignore_extra)
+        self._attach(sources.load(chosen, source, self._device, options))
+        self._origin = sources.origin_of(source, self._runner)
+        self._settings = {
+            "runtime": runtime or chosen.name,
+            "device": str(self._device),
+            "returns": returns,
+            "cast_inputs": cast_inputs,
+            "check_dims": check_dims,
+            "options": dict(options) if isinstance(options, Mapping) else options,
+            "trusted": trusted,
+            "ignore_extra": ignore_extra,
+        }
 
     def _on(self, runner: Runner) -> Model:
         """A Model with the same settings around another runner."""
@@ -91,20 +99,24 @@ class Model:
     def _attach(self, runner: Runner) -> None:
         self._runner = runner
         self._signature = Signature(runner, *self._checks)
-        self._input_names = [each.name for each in self._runner.inputs]
-        self._declared = {each.name: each for each in self._runner.outputs}
+        self._turns = Turns(runner)
+        self._invoke = self._turns.run
+        self._input_names = [each.name for each in runner.inputs]
+        self._first_input = next(iter(self._input_names), None)
+        self._declared = {each.name: each for each in runner.outputs}
+        self._positions = {name: position for position, name in enumerate(self._declared)}
         self._tensor_outputs = {
-            each.name for each in self._runner.outputs if each.dtype and not each.optional
+            each.name for each in runner.outputs if each.dtype and not each.optional and not each.quant
         }
 
     @property
     def inputs(self) -> tuple[ValueInfo, ...]:
-        return self._runner.inputs
+        return tuple(self._runner.inputs)
 
     @property
     def outputs(self) -> tuple[ValueInfo, ...]:
-        """Empty for a PyTorch module, which declares none."""
-        return self._runner.outputs
+        """Empty for a module or a function, which declares none."""
+        return tuple(self._runner.outputs)
 
     @property
     def runtime(self) -> str:
@@ -116,12 +128,12 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Outputs:
         """Runs the model on inputs given by position, by keyword or as one mapping."""
-        return self._run(self._signature.bind(args, kwargs), self._returns, None, None)
+        return self._run(self._signature.bind(args, kwargs), self._returns)
 
     def _call(
         self, target: BaseBackend[Any] | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Outputs:
-        return self._run(self._signature.bind(args, kwargs), target, None, None)
+        return self._run(self._signature.bind(args, kwargs), target)
 
     def run(
         self,
@@ -129,6 +141,8 @@ class Model:
         outputs: str | Iterable[str] | None = None,
         into: Mapping[str, Any] | None = None,
         returns: str | None = None,
+        *,
+        timeout: float | None = None,
     ) -> Outputs:
         """Runs the model with more control than a plain call.
 
@@ -136,39 +150,49 @@ class Model:
         outputs: the names to return, in this order.
         into: writable tensors, by output name, that receive those outputs and are returned for them.
         returns: the outputs' framework, for this call.
+        timeout: seconds after which the run is stopped with ModelTimeoutError, if the runtime can cancel.
         """
+        if timeout is not None:
+            timeout = self._checked(timeout)
         target = self._returns if returns is None else registry.backend(returns)
         values = self._signature.bind(tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,), {})
         if into is not None and not isinstance(into, Mapping | Outputs):
             raise ArgumentError(f"into must be a dict from output names to tensors, not a {type_name(into)}")
         into = dict(into.items()) if into else {}
-        return self._run(values, target, self._wanted(outputs, into), into)
+        return self._run(values, target, self._wanted(outputs, into), into, timeout)
 
     def _run(
         self,
         values: dict[Any, Any],
         target: BaseBackend[Any] | None,
-        names: list[str] | None,
-        into: dict[str, Any] | None,
+        names: list[str] | None = None,
+        into: dict[str, Any] | None = None,
+        timeout: float | None = None,
     ) -> Outputs:
         symbols: Symbols = {}
         feeds = self._signature.feeds(values, symbols)
+        framework = target or _native.backend_of(values.get(self._first_input)) or self._framework_of(values)
         destinations = self._destinations(into, symbols) if into else None
-        buffers = destinations.clear_of(feeds, self._device) if destinations else None
+        if destinations:
+            options = RunOptions(framework.name, names, destinations.clear_of(feeds, self._device), timeout)
+            destinations.mark_written()  # before the run, which may fail after it has written
+        elif names or timeout:
+            options = RunOptions(framework.name, names, timeout=timeout)
+        else:
+            options = _plain(framework.name)
         try:
-            positions, results = self._runner.run(feeds, names, buffers)
+            results = self._invoke(feeds, options)
         except TensorwayError:
             raise
         except Exception as error:
-            raise ModelError(
-                f"the model failed on ({describe(feeds)}): {type(error).__name__}: {error}"
-            ) from error
-        if names is not None or into:  # the runner may have returned more, and in another order
-            _require_outputs([*(names or ()), *(into or ())], positions)
-            results = [results[positions[name]] for name in names or positions]
-            positions = {name: position for position, name in enumerate(names or positions)}
+            raise failure(error, feeds, timeout) from error
 
-        framework = target or self._framework_of(values)
+        positions = self._positions
+        if names or into or type(results) is not list or len(results) != len(positions):
+            found = self._turns.by_name(results)
+            _require_outputs([*(names or ()), *(into or ())], found)
+            positions = {name: position for position, name in enumerate(names or found)}
+            results = [found[name] for name in positions]
         for name, position in positions.items():
             if into and name in into:
                 continue
@@ -186,6 +210,16 @@ class Model:
         if destinations:
             destinations.fill(positions, results)
         return Outputs(positions, results)
+
+    def _checked(self, timeout: object) -> float:
+        if isinstance(timeout, bool) or not isinstance(timeout, Real) or not 0 < float(timeout) <= _LONGEST:
+            raise ArgumentError(f"timeout must be above 0 and at most {_LONGEST:,} seconds, not {timeout!r}")
+        if not self._runner.cancels:
+            raise UnsupportedError(
+                f"{self._runtime} cannot stop a run of this model, so it takes no timeout. "
+                "Run it in a process that can be ended."
+            )
+        return float(timeout)
 
     def _wanted(self, outputs: str | Iterable[str] | None, into: dict[str, Any]) -> list[str] | None:
         names = None
@@ -211,24 +245,40 @@ class Model:
 
     def _framework_of(self, values: dict[Any, Any]) -> BaseBackend[Any]:
         """The backend of the first input, in the model's order, that holds a framework's tensor."""
-        if self._input_names and (backend := _native.backend_of(values.get(self._input_names[0]))):
-            return backend
         tensors = containers.tensors_in([*map(values.get, self._input_names), *values.values()])
         return next(filter(None, map(_native.backend_of, tensors)), None) or registry.backend("numpy")
 
     def _deliver_other(self, name: str, value: Any, framework: BaseBackend[Any], is_implied: bool) -> Any:
-        """For an output that the model does not declare to be a tensor."""
-        if name not in self._declared:
+        """For an output that the model does not declare to be a plain tensor."""
+        info = self._declared.get(name)
+        if info is None or not (info.dtype or info.type):
             return _native.map_tensors(
-                lambda leaf: leaf if containers.is_text(leaf) else deliver(leaf, framework, is_implied), value
+                lambda leaf: leaf if holds_objects(leaf) else deliver(leaf, framework, is_implied), value
             )
-        is_optional_tensor = self._declared[name].dtype and value is not None
-        return deliver(value, "numpy", False) if is_optional_tensor else value
+        if not info.dtype or value is None:
+            return value
+        if not info.quant:
+            return deliver(value, "numpy", False)
+        tensor = _native.as_tensor(value)  # only a Tensor keeps the Quant
+        quantized = tensor.view(
+            TensorInfo.create_nd(tensor.shape, info.dtype, tensor.stride, quant=info.quant)
+        )
+        return deliver(quantized, framework, is_implied)
 
     def as_torch(self) -> Any:
-        """This model as a torch.nn.Module. It returns a lone output as it is, and several as Outputs."""
-        runtime: Any = runtimes.runtime("torch")
-        return runtime.as_module(partial(self._call, registry.backend("torch")), repr(self))
+        """This model as a torch.nn.Module. It returns a lone output as it is, and several as Outputs.
+
+        `backward` flows through a JAX model. ONNX Runtime, OpenVINO and PyTorch models give detached
+        outputs, and `backward` through any other is an error.
+        """
+        return runtimes.runtime("torch").as_layer(ModelLayer(self))
+
+    def as_jax(self) -> Any:
+        """This model as a function that works under jax.jit and, for a PyTorch module, under jax.grad.
+
+        Its `parameters()` copies the module's weights, and `apply(parameters, ...)` runs with others.
+        """
+        return runtimes.runtime("jax").as_layer(ModelLayer(self))
 
     def __deepcopy__(self, memo: object) -> Model:
         return self  # it has no state of its own to change, and sessions cannot be copied
@@ -236,14 +286,23 @@ class Model:
     def __copy__(self) -> Model:
         return self
 
-    def __reduce__(self) -> NoReturn:
-        raise UnsupportedError(
-            "a Model cannot be pickled. Send its source, and make the Model where it runs."
-        )
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduce("Model", **sources.pickled(self._origin, self._settings))
 
     def __repr__(self) -> str:
         outputs = f" -> ({', '.join(map(str, self.outputs))})" if self.outputs else ""
         return f"<Model on {self._runtime}, {self._device}: ({', '.join(map(str, self.inputs))}){outputs}>"
+
+
+@pickling.restorer("Model")
+def _restore(source: str | bytes, digest: str | None, **settings: Any) -> Model:
+    sources.require_same(source, digest)
+    return Model(source, **settings)
+
+
+@cache
+def _plain(returns: str) -> RunOptions:
+    return RunOptions(returns)
 
 
 def _require_outputs(names: Iterable[object], known: Mapping[str, object]) -> None:

@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from tensorway.core import _native
 from tensorway.core._native import Feeder
+from tensorway.core.backends import registry
 from tensorway.core.errors import InputError, TensorwayError, located
+from tensorway.core.models import text
 from tensorway.core.models.runtime import Runner, ValueInfo
+from tensorway.core.tensors.tensor import Tensor
 from tensorway.core.types.outputs import Outputs
 from tensorway.core.types.shapes import Shape
 
@@ -17,14 +22,21 @@ Symbols = dict[str, tuple[int, str]]
 
 
 class Signature:
-    def __init__(self, runner: Runner, cast: bool, check_dims: bool) -> None:
+    def __init__(self, runner: Runner, cast: bool, check_dims: bool, ignore_extra: bool) -> None:
         self._runner = runner
         self._cast = cast
         self._check_dims = check_dims
-        self._infos = {each.name: each for each in runner.inputs + runner.keyword_inputs}
+        self._ignores_extra = ignore_extra and not runner.takes_any_keyword
+        self._infos = {each.name: each for each in (*runner.inputs, *runner.keyword_inputs)}
         self._required = {each.name for each in runner.inputs if not each.optional}
+        self._quantized = [each for each in self._infos.values() if each.quant]
+        names = runner.positional
+        self._positional = tuple((each.name for each in runner.inputs) if names is None else names)
+        self.backend: Any = (
+            registry.backend(runner.backend) if isinstance(runner.backend, str) else runner.backend
+        )
         self._feeder = Feeder(
-            runner.backend,
+            self.backend,
             runner.takes_as_arrays,
             cast,
             runner.writes_inputs,
@@ -36,7 +48,7 @@ class Signature:
         """The arguments by input name."""
         if not args:
             return kwargs
-        first, names = args[0], self._runner.positional
+        first, names = args[0], self._positional
         values: dict[Any, Any]
         if len(args) == 1 and hasattr(first, "keys") and self._names_inputs(first):
             values = dict(first.items())
@@ -67,7 +79,25 @@ class Signature:
         """The runner's inputs. `symbols` gains the lengths of the model's symbolic dimensions."""
         if values.keys() != self._required:
             self.check_names(values)
+            if self._ignores_extra:
+                values = {name: value for name, value in values.items() if not self._is_extra(name)}
+        if self._quantized:
+            values = self._stored(values)
         return self._feeder.feed_all(values, self._infos, symbols, self._check_dims, self)
+
+    def _is_extra(self, name: object) -> bool:
+        return self._ignores_extra and isinstance(name, str) and name not in self._infos
+
+    def _stored(self, values: dict[Any, Any]) -> dict[Any, Any]:
+        """The values, with stored integers for each quantized input."""
+        values = dict(values)
+        for info in self._quantized:
+            if values.get(info.name) is not None:
+                try:
+                    values[info.name] = _quantized(info, values[info.name], self._cast)
+                except TensorwayError as error:
+                    raise located(error, f"input {info.name!r}") from error.__cause__
+        return values
 
     def prepare(self, name: Any, value: object, feeds: dict[Any, Any], symbols: Symbols) -> None:
         """Adds an input that declares no dtype to the feeds, unless it is an optional one given as None."""
@@ -77,19 +107,27 @@ class Signature:
                 raise InputError(f"input {name!r}: it is required, but None was given")
             return
         try:
-            feeds[name] = value = self._runner.prepare(info, value, self._cast)
+            if info.type in text.TYPES and not self._is_own(value):
+                feeds[name] = value = text.strings(value)
+            else:
+                feeds[name] = value = self._runner.prepare(info, value, self._cast)
         except TensorwayError as error:
             raise located(error, f"input {name!r}") from error.__cause__
         shape = getattr(value, "shape", None) if info.shape else None
         if isinstance(shape, tuple) and (problem := _native.misfit(info, shape, symbols, self._check_dims)):
             raise InputError(f"input {name!r} {problem}")
 
+    def _is_own(self, value: object) -> bool:
+        """Whether it is a value of the runtime's own, which may hold strings in its own way."""
+        return not isinstance(value, np.ndarray | np.generic) and self.backend.owns(value)
+
     def check_names(self, values: dict[Any, Any]) -> None:
         runner = self._runner
         for name in values:
             open_ended = runner.takes_any_keyword if isinstance(name, str) else runner.takes_any_positional
-            if name not in self._infos and not open_ended:
-                raise InputError(f"there is no input {name!r}; {self._takes()}")
+            if name not in self._infos and not open_ended and not self._is_extra(name):
+                advice = ". Model(ignore_extra=True) drops such inputs." * (self._required <= values.keys())
+                raise InputError(f"there is no input {name!r}; {self._takes()}{advice}")
         if not self._required <= values.keys():
             missing = [repr(name) for name in self._infos if name in self._required and name not in values]
             raise InputError(f"missing input {', '.join(missing)}; {self._takes()}")
@@ -100,6 +138,19 @@ class Signature:
     def misfit(self, info: ValueInfo, shape: Shape, symbols: Symbols) -> str | None:
         """What is wrong with this shape for an output, given the inputs' symbols."""
         return _native.misfit(info, shape, dict(symbols), self._check_dims)
+
+
+def _quantized(info: ValueInfo, value: object, cast: bool) -> object:
+    """A tensor of the input's dtype holds stored integers, unless it has a Quant. Others hold real values."""
+    own = value.info.quant if isinstance(value, Tensor) else None
+    if not cast:
+        if own not in (None, info.quant):
+            raise InputError(f"it has {own}, but the model takes {info}. Pass cast_inputs=True to Model.")
+        return value
+    tensor = value if isinstance(value, Tensor) else _native.as_tensor(value)
+    if tensor.dtype is info.dtype and own in (None, info.quant):
+        return tensor
+    return tensor.astype(info.dtype, quant=info.quant)
 
 
 def describe(feeds: dict[Any, Any]) -> str:

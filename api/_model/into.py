@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import combinations
+from math import gcd
+from operator import itemgetter
 from typing import Any
 
 from tensorway.core import _native
@@ -15,9 +17,12 @@ from tensorway.core.devices import drivers, transfers
 from tensorway.core.errors import ArgumentError, InputError, TensorwayError, UnsupportedError, located
 from tensorway.core.exchange import containers
 from tensorway.core.tensors import writes
+from tensorway.core.tensors.tensor import Tensor
 from tensorway.core.types.device import Device
 
 _ELSEWHERE = Reason("the runtime did not write this output in place", "into")
+_Span = tuple[int, int, Any]
+"""A view's first address, the one after its last, and its key."""
 
 
 class Destinations:
@@ -26,9 +31,9 @@ class Destinations:
     def __init__(self, into: Mapping[str, Any]) -> None:
         self.values = dict(into)
         self.views = {name: self._writable(name, value) for name, value in self.values.items()}
-        for (a_name, a), (b_name, b) in combinations(self.views.items(), 2):
-            if _native.overlap(a, b):
-                raise InputError(f"into[{a_name!r}] and into[{b_name!r}] overlap in memory")
+        for first, second in _neighbours(self.views):
+            if _native.overlap(self.views[first], self.views[second]):
+                raise InputError(f"into[{first!r}] and into[{second!r}] overlap in memory")
 
     @staticmethod
     def _writable(name: str, value: object) -> View:
@@ -43,18 +48,30 @@ class Destinations:
             raise located(error, f"into[{name!r}]") from error.__cause__
         return view
 
-    def clear_of(self, feeds: dict[Any, Any], device: Device) -> dict[str, View]:
+    def clear_of(self, feeds: dict[Any, Any], device: Device) -> dict[str, Tensor]:
         """Those that a runtime on that device may write while it still reads its inputs."""
-        inputs = []
-        for leaf in containers.tensors_in(feeds):
+        views: dict[Any, View] = dict(self.views.items())
+        for at, leaf in enumerate(containers.tensors_in(feeds)):
             with suppress(UnsupportedError):  # strings and sequences
-                inputs.append(_native.describe(leaf)[0])
-        return {
-            name: view
-            for name, view in self.views.items()
-            if (view.device.on_host or view.device == device)
-            and not any(_native.overlap(view, each) for each in inputs)
+                views[at] = _native.describe(leaf)[0]
+        on_inputs = {
+            key
+            for pair in _neighbours(views)
+            if (pair[0] in self.views) != (pair[1] in self.views)
+            and _native.overlap(*map(views.__getitem__, pair))
+            for key in pair
         }
+        return {
+            name: _native.to_tensor(view)
+            for name, view in self.views.items()
+            if (view.device.on_host or view.device == device) and name not in on_inputs
+        }
+
+    def mark_written(self) -> None:
+        """Tells each buffer's framework, so that autograd notices if it had saved the old values."""
+        for value in self.values.values():
+            if mark := getattr(_native.backend_of(value), "mark_written", None):
+                mark(value)
 
     def fill(self, positions: Mapping[str, int], results: list[Any]) -> None:
         """Puts each buffer in its result's place. It copies only once all results are known to fit."""
@@ -75,3 +92,39 @@ class Destinations:
             _native.copy_into(result, view, writes.STORAGE, _ELSEWHERE)
         for name, value in self.values.items():
             results[positions[name]] = value
+
+
+def _neighbours(views: Mapping[Any, View]) -> Iterator[tuple[Any, Any]]:
+    """The keys of each two views that may overlap, found without trying every pair."""
+    for group in _groups([(*_native.span(view), key) for key, view in views.items() if view.size]):
+        for part in _groups(_folded(group, views)) if len(group) > 2 else [group]:
+            yield from combinations((key for _, _, key in part), 2)
+
+
+def _groups(spans: list[_Span]) -> Iterator[list[_Span]]:
+    """The runs of ranges that meet one another."""
+    group: list[_Span] = []
+    reach = 0
+    for span in sorted(spans, key=itemgetter(0)):
+        if group and span[0] >= reach:
+            yield group
+            group = []
+        group.append(span)
+        reach = max(reach, span[1])
+    yield group
+
+
+def _folded(group: list[_Span], views: Mapping[Any, View]) -> list[_Span]:
+    """Where each lies within one row, if all are interleaved as the columns of a matrix are."""
+    outer = [
+        max(
+            ((abs(step), n) for step, n in zip(view.stride or (), view.shape, strict=False) if n > 1),
+            default=(0, 1),
+        )
+        for view in (views[key] for _, _, key in group)
+    ]
+    row, folded = gcd(*(step for step, _ in outer)) or 1, []
+    for (start, end, key), (step, length) in zip(group, outer, strict=True):
+        first = (start - group[0][0]) % row
+        folded.append((first, first + end - start - step * (length - 1), key))
+    return folded if all(end <= row for _, end, _ in folded) else group

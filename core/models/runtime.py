@@ -1,19 +1,24 @@
-"""What an adapter implements to run models."""
+"""The Runtime and Runner protocols: what an adapter or a plugin implements to run models."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO, Protocol
 
-from tensorway.core import pickling
-from tensorway.core._native import View
-from tensorway.core.backends.base import BaseBackend
-from tensorway.core.errors import InputError, UnsupportedError
+from tensorway.core import _native, pickling
+from tensorway.core.backends.base import Backend
+from tensorway.core.errors import UnsupportedError
+from tensorway.core.models.gradients import Gradients, Layer
+from tensorway.core.models.graphs import Activation, Axes, Bounds, Exporting, ReadingLayers
+from tensorway.core.models.text import holds_objects
+from tensorway.core.tensors.tensor import Tensor
 from tensorway.core.types.device import CPU, Device
 from tensorway.core.types.dtypes import DType
+from tensorway.core.types.quant import Quant
+
+__all__ = ["Activation", "Axes", "Bounds", "Checkpoints", "RunOptions", "Runner", "Runtime", "ValueInfo"]
 
 
 @pickling.record
@@ -27,108 +32,113 @@ class ValueInfo:
     shape: tuple[int | str | None, ...] | None = None
     """A length is a number, a symbol, or None if it is free."""
     type: str | None = None
-    """The runtime's own word for it, such as "tensor(float)" or "seq(map(int64,tensor(float)))"."""
+    """The runtime's own word for it, such as "tensor(float)". Text is always "tensor(string)"."""
     optional: bool = False
+    quant: Quant | None = None
+    """What its stored integers stand for."""
 
     def __str__(self) -> str:
         lengths = (
             "" if self.shape is None else f"[{', '.join('?' if n is None else str(n) for n in self.shape)}]"
         )
-        return f"{self.name}: {self.dtype or self.type or 'any'}{lengths}"
+        quant = f" {self.quant}" if self.quant else ""
+        return f"{self.name}: {self.dtype or self.type or 'any'}{lengths}{quant}"
 
 
-@dataclass(slots=True)
-class Activation:
-    """A tensor that a model's modules returned, as it was at that moment."""
+@dataclass(frozen=True, slots=True)
+class RunOptions:
+    """What one call asks of a Runner. All but `timeout` are hints, which it may ignore."""
 
-    name: str
-    """The innermost module's path, with "#2" for its second call and "[1]" for its second result."""
-    scopes: list[str]
-    """The path of each module that returned it, innermost first."""
-    value: Any
-    source: int | None
-    """The position of the activation that the module took, if it took just one tensor and has no parts."""
-    has_weights: bool
-
-
-Axes = Mapping[int, str]
-"""The dynamic axes of one input, and their names."""
+    returns: str
+    """The name of the backend to which the outputs will go."""
+    outputs: Sequence[str] | None = None
+    """The only outputs that the caller wants."""
+    into: Mapping[str, Tensor] = field(default_factory=dict)
+    """Buffers that overlap no input. A runner that fills one returns it as that output."""
+    timeout: float | None = None
+    """Seconds after which to stop and raise TimeoutError. It is set only if the runner `cancels`."""
 
 
-Bounds = Mapping[str, tuple[int, int | None]]
-"""The lowest and the highest length of each dynamic dimension for which an export was traced."""
+class Runner(ReadingLayers["Runner"], Exporting, Gradients, ABC):
+    """One loaded model. It needs `inputs` and `run`, and the flags say what Model must do around `run`."""
 
-
-class Runner(ABC):
-    """One loaded model. Its methods may be called from several threads at once."""
-
-    inputs: tuple[ValueInfo, ...]
-    outputs: tuple[ValueInfo, ...]
+    inputs: Sequence[ValueInfo]
+    outputs: Sequence[ValueInfo] = ()
     """Empty if they are known only from a run."""
-    keyword_inputs: tuple[ValueInfo, ...] = ()
+    keyword_inputs: Sequence[ValueInfo] = ()
     """Further inputs that may be given by name, such as weights with a default."""
-    positional: tuple[str, ...]
-    """The inputs that may be given by position."""
+    positional: Sequence[str] | None = None
+    """The inputs that may be given by position; by default all."""
     takes_any_positional = False
     """Whether more may follow them. Those are keyed by their position."""
     takes_any_keyword = False
+
+    backend: str | Backend[Any] = "numpy"
+    """The framework in which `run` takes its tensors."""
+    takes_as_arrays: Collection[DType] = ()
+    """The declared dtypes that it takes from the host as NumPy arrays, which `backend` could share."""
     device: Device = CPU
     takes_host_inputs = False
     """Whether the runtime itself carries inputs from the host to its device."""
-    backend: BaseBackend[Any]
-    """The framework in which `run` takes the inputs that declare a dtype."""
-    takes_as_arrays: Collection[DType] = ()
-    """Of those, the dtypes that it takes from the host as NumPy arrays, which `backend` could share."""
+
+    thread_safe = False
+    """Whether `run` may be called from several threads at once. If not, calls take turns."""
+    reuses_outputs: bool | Collection[str] = False
+    """True if something else holds the memory of what `run` returns, or the names of such outputs.
+
+    Model copies them.
+    """
     writes_inputs = False
+    """Whether `run` may write to an input. If so, a read-only one is copied."""
+    cancels = False
+    """Whether `run` honours a timeout."""
 
     def prepare(self, info: ValueInfo, value: object, cast: bool) -> Any:
-        """The form in which `run` takes an input that declares no dtype."""
-        raise InputError("it has no dtype that this runtime takes")
+        """The form in which `run` takes an input that declares no dtype and is not text.
+
+        By default each tensor in it is converted to `backend`. `cast` is Model's cast_inputs.
+        """
+        backend: Any = self.backend
+        device = None if self.device == CPU else self.device
+
+        def feed(leaf: object) -> object:
+            if holds_objects(leaf):
+                return leaf
+            return _native.hand_off(leaf, backend, None, not self.writes_inputs, device=device)
+
+        # The model may add to a list or a dict that it is given, as to a cache.
+        return _native.map_tensors(feed, value, reuses=True)
 
     @abstractmethod
-    def run(
-        self, feeds: dict[Any, Any], names: Sequence[str] | None, into: Mapping[str, View] | None
-    ) -> tuple[Mapping[str, int], list[Any]]:
-        """Each output's position, and the outputs, which nothing else holds.
-
-        `names` and `into` are hints: it may return more outputs, and in other memory.
-        """
-
-    def recording(self, activations: list[Activation]) -> Runner | None:
-        """A runner that also appends what each module returns, if the model is made of modules."""
-        return None
-
-    def plainly(self) -> AbstractContextManager[None]:
-        """Turns off the framework's shortcuts that change results, for a comparison."""
-        return nullcontext()
-
-    def onnx_source(self) -> str | bytes | None:
-        """The path or the bytes of the ONNX model that it runs, if it runs one."""
-        return None
-
-    def with_graph(self, model: bytes, data_folder: str | None) -> Runner:
-        """A runner with the same settings for an edited copy of `onnx_source`."""
-        raise NotImplementedError
-
-    def export_onnx(
-        self,
-        feeds: dict[Any, Any],
-        inputs: Mapping[str, tuple[Any, Axes]],
-        outputs: Sequence[str],
-        opset: int | None,
-        path: str,
-    ) -> Bounds:
-        """Writes the model as ONNX. `inputs` names each tensor in `feeds`, in order."""
-        raise UnsupportedError("only a PyTorch module or program can be exported to ONNX")
+    def run(self, inputs: dict[Any, Any], options: RunOptions, /) -> list[Any] | Mapping[str, Any]:
+        """The outputs, in any framework: a mapping by name, or a new list of all of `outputs`, in order."""
 
 
-class Runtime(Protocol):
+class Runtime(ABC):
+    """Something that runs models. A plugin names its class under the `tensorway.runtimes` entry point."""
+
     name: str
+    extensions: Collection[str] = ()
+    """The endings, in lower case, of the model files that it runs unless another runtime is named."""
 
-    def load(self, source: object, device: Device, options: object) -> Runner: ...
+    def accepts(self, source: object) -> bool:
+        """Whether this object, which is no path, is one of its own models."""
+        return False
 
-    def silence(self) -> None:
+    def runs_code(self, source: object) -> bool:
+        """Whether loading this source can run code from it. Model then asks for trusted=True."""
+        return False
+
+    @abstractmethod
+    def load(self, source: Any, device: Device, options: object) -> Runner:
+        """Raises DeviceError for a device that it cannot use, and ArgumentError for unknown options."""
+
+    def silence(self) -> None:  # noqa: B027
         """Stops the framework from logging, in this whole process, the errors that it also raises."""
+
+    def as_layer(self, layer: Layer) -> Any:
+        """Another runtime's model as a part of this framework's programs."""
+        raise UnsupportedError(f"a Model cannot be a layer of {self.name}")
 
 
 class Checkpoints(Protocol):

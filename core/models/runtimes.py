@@ -1,23 +1,36 @@
-"""Finds a runtime by its name, or by a model's type or file name."""
+"""Finds a runtime by its name, or by a model's type or file."""
 
 from __future__ import annotations
 
 import os
+import zipfile
 
 from tensorway.core import frameworks
-from tensorway.core.backends import plugins, registry
-from tensorway.core.errors import UnsupportedError, type_name
-from tensorway.core.frameworks import ADAPTERS
+from tensorway.core.backends import plugins as backend_plugins
+from tensorway.core.errors import ArgumentError, UnsupportedError, type_name
+from tensorway.core.frameworks import ADAPTERS, RUNTIMES, Adapter
+from tensorway.core.models import functions, plugins
 from tensorway.core.models.runtime import Checkpoints, Runtime
 
 
-def runtime(name: str) -> Runtime:
-    adapter = frameworks.find(name)
-    if adapter is None and not (isinstance(name, str) and name in plugins.installed()):
-        raise registry.unknown(name, "runtime")
-    found: Runtime | None = getattr(adapter and frameworks.load(adapter), "RUNTIME", None)
-    if found is None:
-        raise UnsupportedError(f"{name} holds tensors but does not run models")
+def runtime(name: str | Runtime) -> Runtime:
+    if isinstance(name, Runtime):
+        return name
+    if isinstance(name, str):
+        if name == functions.RUNTIME.name:
+            return functions.RUNTIME
+        if adapter := next((each for each in RUNTIMES if name in (each.name, each.framework)), None):
+            return _of(adapter)
+        if name in plugins.installed():
+            return plugins.named(name)
+        if frameworks.find(name) or name in backend_plugins.installed():
+            raise UnsupportedError(f"{name} holds tensors but does not run models")
+    names = [*(each.name for each in RUNTIMES), functions.RUNTIME.name, *plugins.installed()]
+    raise ArgumentError(f"unknown runtime {name!r}. The runtimes are: {', '.join(names)}.")
+
+
+def _of(adapter: Adapter) -> Runtime:
+    found: Runtime = frameworks.load(adapter).RUNTIME
     return found
 
 
@@ -27,29 +40,57 @@ def checkpoints(name: str) -> Checkpoints:
 
 
 def _path(source: object) -> str:
-    return os.fsdecode(source).lower() if isinstance(source, str | os.PathLike) else ""
+    return os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
+
+
+def archive_owner(source: object) -> str | None:
+    """The runtime of a program that only its contents tell from other zip archives, as with TorchScript."""
+    if not os.path.isfile(path := _path(source)):
+        return None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {name.partition("/")[2] for name in archive.namelist()}
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
+        return None
+    return next((each.name for each in RUNTIMES if each.program_member in members), None)
 
 
 def program_owner(source: object) -> str | None:
-    """The runtime of the model file at this path, if loading it can run code."""
-    return next((each.name for each in ADAPTERS if _path(source).endswith(each.programs)), None)
+    """The runtime of ours whose model file is at this path, if loading it can run code."""
+    path = _path(source).lower()
+    return next((each.name for each in RUNTIMES if path.endswith(each.programs)), None) or archive_owner(
+        source
+    )
 
 
 def file_owner(source: object) -> str | None:
-    """The runtime whose own kind of model file this path names."""
-    return next((each.name for each in ADAPTERS if _path(source).endswith(each.models + each.programs)), None)
+    """The runtime whose own kind of model file this path names. ONNX is nobody's own."""
+    path = _path(source).lower()
+    if not path or path.endswith(".onnx"):
+        return archive_owner(source)
+    if ours := next((each.name for each in RUNTIMES if path.endswith(each.models)), program_owner(source)):
+        return ours
+    return next(
+        (each.name for each in plugins.candidates(None) if path.endswith(tuple(each.extensions))), None
+    )
 
 
 def runtime_of(source: object) -> Runtime:
     """The runtime that a model belongs to."""
-    found: Runtime | None = getattr(frameworks.adapter_of(source), "RUNTIME", None)
-    if found is not None:
-        return found
-    if owner := file_owner(source):
-        return runtime(owner)
-    if isinstance(source, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(source, "graph"):
-        return runtime(next(adapter.name for adapter in ADAPTERS if adapter.opens_files))
+    default = next(each for each in RUNTIMES if each.opens_files)
+    if isinstance(source, str | os.PathLike):
+        return runtime(file_owner(source) or default.name)
+    if isinstance(source, bytes | bytearray | memoryview):
+        start = bytes(source[:8])
+        return _of(next((each for each in RUNTIMES if each.magic == start[4:8]), default))
+    packages = frameworks.packages_of(source)
+    ours = (_of(each) for each in RUNTIMES if packages & {each.framework, *each.packages, *each.libraries})
+    for group in (ours, plugins.candidates(packages), [functions.RUNTIME]):
+        if found := next((each for each in group if each.accepts(source)), None):
+            return found
+    if hasattr(source, "graph"):
+        return _of(default)
     raise UnsupportedError(
-        f"a {type_name(source)} is not a model. Pass an ONNX path, bytes or ModelProto, "
-        "an InferenceSession, a torch.nn.Module, a .pt2 program or an OpenVINO model."
+        f"a {type_name(source)} is not a model. Pass a model's file or bytes, a ModelProto, an "
+        "InferenceSession, a torch.nn.Module or program, an OpenVINO model, a JAX model or a function."
     )

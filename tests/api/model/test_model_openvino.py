@@ -245,6 +245,32 @@ def test_a_buffer_with_gaps_or_on_an_input_is_filled_by_a_copy():
     assert (wide.tolist(), x.tolist()) == ([-1, 0, -2, 0, -3, 0], [-1, -2, -3])
 
 
+@static_and_dynamic
+@pytest.mark.parametrize("streams", [1, 2])
+@pytest.mark.parametrize(
+    "names", [list(ALIASES), ["reshaped", "first", "second"], ["first", "third", "constant"]]
+)
+def test_a_request_that_is_used_again_touches_no_earlier_input_or_output(length, streams, names):
+    proto = aliases(length)
+    del proto.graph.output[:]
+    proto.graph.output.extend(tensor(name, [length]) for name in names)
+    model = load(proto, options={"NUM_STREAMS": streams, "ENABLE_HYPER_THREADING": True})
+    inputs = [number * floats(1, 2, 3) for number in range(1, 9)]
+    for number, (x, outputs) in enumerate([(x, model(x)) for x in inputs], 1):
+        assert x.tolist() == [number, 2 * number, 3 * number]
+        for name, value in outputs.items():
+            assert value.tolist() == [each * (1 if name == "constant" else number) for each in ALIASES[name]]
+
+
+@pytest.mark.parametrize("declared", ["m", "n", 4], ids=str)
+def test_a_buffer_is_not_trusted_to_fit_because_the_model_declares_so(declared):
+    nodes, inputs = [node("Unique", ["x"], ["y"])], [tensor("x", ["n"])]
+    model, buffer = load(models.model(nodes, inputs, [tensor("y", [declared])])), np.zeros(4, np.float32)
+    with pytest.raises(tw.InputError, match=r"the output is float32\[2\]"):
+        model.run(floats(1, 2, 1, 2), into={"y": buffer})
+    assert not buffer.any()
+
+
 @pytest.mark.parametrize("length", [2, 4])
 def test_a_buffer_of_the_wrong_length_is_an_error_and_is_not_overrun(length):
     proto = models.model([node("Neg", ["x"], ["y"])], [tensor("x", ["n"])], [tensor("y", ["m"])])

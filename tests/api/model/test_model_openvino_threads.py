@@ -2,7 +2,8 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from threading import Barrier
+from functools import partial
+from threading import Barrier, Event
 from types import SimpleNamespace
 
 import numpy as np
@@ -32,26 +33,29 @@ class Watched:
     """Wraps the real requests, and calls `during` inside each run."""
 
     def __init__(self, monkeypatch, during=lambda: time.sleep(0.002)):
-        self.running, self.made_beside, self.ran_beside, self.waiting = set(), [], [], []
+        self.running, self.made_beside, self.ran_beside = set(), [], []
         self.make, self.during = requests._new_request, during
         monkeypatch.setattr(requests, "_new_request", self)
 
     def __call__(self, model):
         self.made_beside.append(len(self.running))
-        self.waiting.append(len(self.made_beside) - len(self.ran_beside))
         request = self.make(model)
 
-        def infer(*arguments):
+        def run(method, *arguments):
             self.ran_beside.append(len(self.running))
             self.running.add(request)
             try:
                 self.during()
-                request.infer(*arguments)
+                return method(*arguments)
             finally:
                 self.running.remove(request)
 
-        names = ("get_output_tensor", "input_tensors", "output_tensors", "query_state")
-        return SimpleNamespace(infer=infer, **{name: getattr(request, name) for name in names})
+        names = ("get_output_tensor", "reset_state", "start_async")
+        return SimpleNamespace(
+            infer=partial(run, request.infer),
+            wait=partial(run, request.wait),
+            **{name: getattr(request, name) for name in names},
+        )
 
 
 @any_streams
@@ -80,27 +84,39 @@ def test_calls_on_static_shapes_do_not_wait_for_each_other(monkeypatch):
         assert [each[0].item() for each in pool.map(tw.Model(compiled(2, 1)), [ONE] * 4)] == [-1] * 4
 
 
+def test_a_slow_call_holds_up_no_quick_one(monkeypatch):
+    inside, done = Event(), Event()
+
+    def stall_the_first():
+        if not inside.is_set():
+            inside.set()
+            done.wait(60)
+
+    Watched(monkeypatch, stall_the_first)
+    model = tw.Model(compiled(2, -1))
+    with ThreadPoolExecutor(2) as pool:
+        slow = pool.submit(model, ONE)
+        inside.wait(60)
+        quick = pool.submit(lambda: [model(ONE)[0].item() for _ in range(100)])
+        assert (quick.result(30), slow.done()) == ([-1] * 100, False)
+        done.set()
+
+
 @any_streams
-def test_a_lone_caller_leaves_no_spare_request(monkeypatch, streams):
-    watched, model = Watched(monkeypatch), tw.Model(compiled(streams, -1))
-    for _ in range(3):
-        model(ONE)
-    assert watched.waiting == [1, 1, 1]
-
-
-def test_large_requests_are_made_no_faster_than_they_are_used(monkeypatch):
-    large = np.ones(2**22, np.float32)
-    watched, model = Watched(monkeypatch), tw.Model(compiled(2, -1, large.size))
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: model(ONE, large)[0], range(12)))
-    assert max(watched.waiting) <= 4
+def test_large_outputs_stay_the_callers_and_any_copy_is_traced(streams):
+    model, large = tw.Model(compiled(streams, -1)), np.ones(2**16, np.float32)
+    with tw.no_copies(), tw.trace_copies() as copies:
+        results = [model(x)[0] for number in range(5) for x in (number * large, number * ONE)]
+    assert [set(each) for each in results] == [{-number} for number in range(5) for _ in "ab"]
+    assert len(copies) == (0 if streams == 1 else 5)
 
 
 @any_streams
 def test_a_call_within_a_call_runs(monkeypatch, streams):
     """As from a signal handler."""
-    model, pending, results = tw.Model(compiled(streams, -1)), [ONE], []
+    pending, results = [ONE], []
     Watched(monkeypatch, lambda: pending and results.append(model(pending.pop())[0].item()))
+    model = tw.Model(compiled(streams, -1))
     assert (model(2 * ONE)[0].item(), results) == (-2, [-1])
 
 

@@ -455,3 +455,54 @@ def test_python_numbers_arrive_exactly_or_not_at_all(element, fitting, unfit):
 def test_malformed_providers_are_named(providers):
     with pytest.raises(tw.ArgumentError, match="providers"):
         tw.Model(models.unary("Relu"), options={"providers": providers})
+
+
+@pytest.fixture
+def cuda_sessions(monkeypatch):
+    """The calls that loading makes, on a stand-in for the CUDA build."""
+    calls, cuda = [], "CUDAExecutionProvider"
+
+    class Session(onnxruntime.InferenceSession):
+        def __init__(self, model, providers, **keywords):
+            calls.append(providers)
+            self.settings = dict(providers)
+            super().__init__(model, providers=["CPUExecutionProvider"])
+
+        def get_providers(self):
+            return list(self.settings)
+
+        def get_provider_options(self):
+            return self.settings
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [cuda, "CPUExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: calls.append("preload"))
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("options", "more"),
+    [
+        (None, {}),
+        ({"providers": "CUDAExecutionProvider"}, {}),
+        ({"providers": [("CUDAExecutionProvider", {"gpu_mem_limit": 5})]}, {"gpu_mem_limit": 5}),
+        ({"providers": ["CUDAExecutionProvider"], "provider_options": [{"use_tf32": 1}]}, {"use_tf32": 1}),
+    ],
+)
+def test_a_cuda_session_keeps_its_device_and_its_precision(cuda_sessions, options, more):
+    tw.Model(models.unary("Neg"), device="cuda:1", options=options)
+    assert cuda_sessions == ["preload", [("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0} | more)]]
+
+
+@pytest.mark.parametrize("value", [1, "1", True])
+def test_a_cuda_graph_is_refused(cuda_sessions, value):
+    providers, data = (
+        [("CUDAExecutionProvider", {"enable_cuda_graph": value})],
+        models.unary("Neg").SerializeToString(),
+    )
+    for source, options in (
+        (data, {"providers": providers}),
+        (onnxruntime.InferenceSession(data, providers), None),
+    ):
+        with pytest.raises(tw.ArgumentError, match="enable_cuda_graph"):
+            tw.Model(source, device="cuda", options=options)

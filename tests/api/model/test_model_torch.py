@@ -1,9 +1,11 @@
 import collections
 import dataclasses
 import pickle
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from torch import nn
 import tensorway as tw
 
 from support.frameworks import TYPES, assert_same, make, read
+from support.interrupts import interrupted_everywhere
 
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -237,3 +240,39 @@ def test_a_frozen_script_runs_and_a_trace_is_refused():
         torch.jit.trace(model.as_torch(), torch.ones(2))
     with pytest.raises(tw.UnsupportedError, match="pickled"):
         pickle.dumps(model)
+
+
+def test_an_interrupt_leaves_a_module_training_and_autograd_on():
+    class Noisy(nn.Identity):
+        noise = 1
+
+        def train(self, mode=True):
+            self.noise = int(mode)
+            return super().train(mode)
+
+    module = nn.Sequential(Noisy(), nn.Dropout(), nn.Identity().eval())
+    model = tw.Model(module)
+    for _ in interrupted_everywhere(lambda: model(A)):
+        assert [part.training for part in module.modules()] == [True, True, True, False]
+        assert (module[0].noise, torch.is_grad_enabled()) == (1, True)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("name", ["scale.pt", "scale.torchscript", "scale.onnx"])
+def test_a_torchscript_file_opens_only_if_it_is_trusted(name):
+    torch.jit.script(Scale()).save(name)
+    with pytest.raises(tw.ModelError, match="trusted=True"):
+        tw.Model(name)
+    assert_same(tw.Model(name, trusted=True)(A, factor=3.0).output, 3 * A)
+
+
+def test_an_output_in_a_cuda_graph_is_cloned(monkeypatch):
+    """There is no GPU in CI, so a tensor only claims to be on one."""
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    model = tw.Model(Apply(lambda x: x + 1))
+    for graphs, count in (({}, 0), ({torch.device("cpu").index: object()}, 1)):
+        trees = SimpleNamespace(local=SimpleNamespace(tree_manager_containers=graphs))
+        monkeypatch.setitem(sys.modules, "torch._inductor.cudagraph_trees", trees)
+        with tw.trace_copies() as trace:
+            assert_same(model(A).output, A + 1)
+        assert len(trace) == count

@@ -1,0 +1,88 @@
+"""A Model as another framework's layer uses it: with its checks and conversions around gradients too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from tensorway._model.turns import failure
+from tensorway._names import some
+from tensorway.core import _native
+from tensorway.core.backends import registry
+from tensorway.core.errors import InputError, TensorwayError, UnsupportedError
+from tensorway.core.models.gradients import Gradients, Place, Pullback
+from tensorway.core.types import dtypes
+
+
+class ModelLayer:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.runtime: str = model.runtime
+        self.inputs: Sequence[Any] = model.inputs
+        self.has_gradients = type(model._runner).vjp is not Gradients.vjp
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
+        values: dict[Any, Any] = self._model._signature.bind(args, kwargs)
+        return values
+
+    def run(self, inputs: dict[Any, Any], returns: str) -> dict[str, Any]:
+        return dict(self._model._run(inputs, registry.backend(returns)).items())
+
+    def parameters(self) -> dict[str, Any]:
+        return dict(self._model._runner.parameters())
+
+    def vjp(
+        self,
+        inputs: dict[Any, Any],
+        wanted: Collection[Place | str],
+        parameters: Mapping[str, Any],
+        returns: str,
+    ) -> tuple[dict[str, Any], Pullback]:
+        model, target = self._model, registry.backend(returns)
+        backend, feeds = model._signature.backend, model._signature.feeds(inputs, {})
+        weights = {name: _native.hand_off(each, backend) for name, each in self._checked(parameters).items()}
+        wanted = [key for key in wanted if isinstance(key, str) or key[0] in feeds]  # less the ignored ones
+        results, pullback = self._guarded(feeds, model._runner.vjp, feeds, wanted, weights)
+
+        def pull(cotangents: Mapping[Place, Any]) -> dict[Place | str, Any]:
+            given = {key: _native.hand_off(_real(each), backend) for key, each in cotangents.items()}
+            gradients = self._guarded(feeds, pullback, given)
+            return {key: _native.deliver(_real(each), target, False) for key, each in gradients.items()}
+
+        def delivered(name: str, value: object) -> Any:
+            if name in model._tensor_outputs:
+                return _native.deliver(value, target, False)
+            return model._deliver_other(name, value, target, False)
+
+        return {name: delivered(name, value) for name, value in results.items()}, pull
+
+    def _guarded(self, feeds: dict[Any, Any], function: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return self._model._turns.guarded(lambda *_: function(*arguments))(None, None)
+        except TensorwayError:
+            raise
+        except Exception as error:
+            raise failure(error, feeds) from error
+
+    def _checked(self, parameters: Mapping[str, Any]) -> Mapping[str, Any]:
+        own = self.parameters() if parameters else {}
+        for name, value in parameters.items():
+            if name not in own:
+                raise InputError(
+                    f"the model has no parameter {name!r} to train. It has: {some(own, 20) or 'none'}"
+                )
+            if value.shape != (shape := tuple(own[name].shape)):
+                raise InputError(f"the parameter {name!r} has shape {shape}, not {tuple(value.shape)}")
+        return parameters
+
+    def __repr__(self) -> str:
+        return repr(self._model)
+
+
+def _real(gradient: Any) -> Any:
+    if _native.describe(gradient)[0].dtype in dtypes.COMPLEX:
+        raise UnsupportedError(
+            "complex gradients do not cross frameworks, as PyTorch's are the conjugates of JAX's. "
+            "Pass the real and imaginary parts apart."
+        )
+    return gradient

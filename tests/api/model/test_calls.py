@@ -1,0 +1,222 @@
+"""What Model does for every runtime: strings, extra inputs, buffers, timeouts, pickles and forks."""
+
+import enum
+import pickle
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pyarrow as pa
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnx import helper
+
+import tensorway as tw
+from tensorway._model import into
+
+from support import models, run_python, tflite
+from support.models import STRING, node, tensor
+
+A = np.arange(6, dtype=np.float32).reshape(2, 3)
+ECHO = models.unary("Identity", None, STRING, STRING)
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        (np.array(["a", None], object), r"\[1\] is None"),
+        (np.array([["a", "b"], [np.nan, "c"]], object), r"\[1, 0\] is nan"),
+        (np.array([None], object), r"\[0\] is None"),
+        (["a", 5], r"\[1\] is 5"),
+        (pa.array(["a", None]), r"\[1\] is None"),
+        (pa.chunked_array([["a"], ["b", None]]), r"\[2\] is None"),
+        (np.array(["a", None], np.dtypes.StringDType(na_object=None)), r"\[1\] is None"),
+        (np.ma.masked_array(["a", "b"], [False, True]), r"\[1\] is None"),
+    ],
+)
+def test_what_is_not_text_is_refused_with_its_place(value, words):
+    with pytest.raises(tw.InputError, match=f"input 'x': expected strings.*index {words}"):
+        tw.Model(ECHO)(value)
+
+
+def test_text_of_any_class_is_its_value():
+    color = enum.Enum("Color", {"RED": "red"}, type=str)
+    assert tw.Model(ECHO)([color.RED, np.str_("a")]).y.tolist() == ["red", "a"]
+    assert tw.Model(ECHO)(pa.array(["é"])).y.tolist() == ["é"]
+
+
+def test_sequences_and_maps_of_strings_are_checked_too():
+    words = helper.make_tensor_sequence_value_info("words", STRING, None)
+    counted = models.model(
+        [node("SequenceLength", ["words"], ["n"])], [words], [tensor("n", [], models.INT64)]
+    )
+    with pytest.raises(tw.InputError, match=r"input 'words'.*is None"):
+        tw.Model(counted)([["a", None]])
+    mapping = helper.make_map_type_proto(models.INT64, helper.make_tensor_type_proto(STRING, []))
+    cast = node("CastMap", ["row"], ["y"], domain="ai.onnx.ml", cast_to="TO_STRING")
+    model = tw.Model(
+        models.model([cast], [helper.make_value_info("row", mapping)], [tensor("y", None, STRING)])
+    )
+    with pytest.raises(tw.InputError, match=r"input 'row'.*is None"):
+        model(row={1: "a", 2: None})
+
+
+@pytest.mark.parametrize("source", [models.sum_and_product(), lambda a, b: [a + b]], ids=["ort", "numpy"])
+def test_extra_inputs_are_dropped_on_request(source):
+    tokens = {"offsets": object(), "a": A, "b": A}
+    with pytest.raises(tw.InputError, match=r"no input 'offsets'.*ignore_extra"):
+        tw.Model(source)(tokens)
+    lenient = tw.Model(source, ignore_extra=True)
+    assert lenient(tokens)[0].tolist() == lenient(**tokens)[0].tolist() == (2 * A).tolist()
+    assert "offsets" in tokens
+    with pytest.raises(tw.InputError, match="missing input 'b'"):
+        lenient(a=A, c=A)
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda: tw.Model(models.unary("Neg")),
+        lambda: tw.Model(models.unary("Neg"), "openvino"),
+        lambda: tw.Model(lambda x: {"y": -x}),
+    ],
+)
+def test_autograd_notices_a_write_to_a_buffer_that_it_saved(load):
+    weight, batch = torch.ones(2, requires_grad=True), torch.ones(2)
+    loss = (weight * batch).sum()
+    load().run(torch.ones(2), into={"y": batch})
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    "split", [list, lambda memory: list(memory.reshape(3, -1).T)], ids=["rows", "columns"]
+)
+def test_many_buffers_are_not_compared_pair_by_pair(split, monkeypatch):
+    tried, overlap = [], into._native.overlap
+    monkeypatch.setattr(into._native, "overlap", lambda a, b: tried.append(1) or overlap(a, b))
+    buffers = {f"output_{at}": each for at, each in enumerate(split(np.zeros((640, 3), np.float32)))}
+    tw.Model(lambda x: [x + at for at in range(640)]).run(A[0], into=buffers)
+    assert [each[0] for each in buffers.values()] == list(range(640))
+    assert not tried
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(st.slices(6), st.slices(8)), min_size=2, max_size=5))
+def test_buffers_are_refused_exactly_if_they_overlap(keys):
+    memory, uses = np.zeros((6, 8), np.float32), np.zeros((6, 8))
+    for key in keys:
+        uses[key] += 1
+    buffers = {str(at): memory[key] for at, key in enumerate(keys)}
+    if uses.max() > 1:
+        with pytest.raises(tw.InputError, match="overlap"):
+            into.Destinations(buffers)
+    else:
+        assert into.Destinations(buffers).views.keys() == buffers.keys()
+
+
+def endless():
+    """Many large products, which take about a second."""
+    names = ["x", *(f"t{at}" for at in range(200)), "y"]
+    nodes = [node("MatMul", [a, "x"], [b]) for a, b in pairwise(names)]
+    return models.model(nodes, [tensor("x", [700, 700])], [tensor("y", [700, 700])])
+
+
+@pytest.mark.parametrize("runtime", ["ort", "openvino"])
+def test_a_timeout_stops_a_run(runtime):
+    with pytest.raises(TimeoutError, match=r"stopped after 0.01 s on \(x: float32") as caught:
+        tw.Model(endless(), runtime).run(np.eye(700, dtype=np.float32), timeout=0.01)
+    assert isinstance(caught.value, tw.ModelTimeoutError)
+
+
+def test_a_timeout_that_cannot_be_kept_is_refused():
+    for model in (tw.Model(torch.nn.ReLU()), tw.Model(models.unary("Neg"), "openvino")):
+        with pytest.raises(tw.UnsupportedError, match="takes no timeout"):
+            model.run(A[0], timeout=1)
+    for timeout in (0, -1, float("nan"), float("inf"), "1", True):
+        with pytest.raises(tw.ArgumentError, match="timeout"):
+            tw.Model(models.unary("Neg")).run(A[0], timeout=timeout)
+
+
+@pytest.mark.parametrize("runtime", ["ort", "openvino", "litert"])
+def test_a_model_from_a_file_or_bytes_pickles_with_its_settings(runtime, monkeypatch):
+    proto = models.sum_and_product()
+    data = tflite.sum_and_product().bytes() if runtime == "litert" else proto.SerializeToString()
+    Path("model").write_bytes(data)
+    sources = ["model", bytearray(data), *[proto] * (runtime != "litert")]
+    loaded = [
+        tw.Model(each, runtime, returns="torch", cast_inputs=True, ignore_extra=True) for each in sources
+    ]
+    monkeypatch.chdir("..")
+    for model in loaded:
+        again = pickle.loads(pickle.dumps(model))
+        assert (again.runtime, again(A.astype(int), A, c=0).sum.tolist()) == (runtime, (2 * A).tolist())
+        assert isinstance(pickle.loads(pickle.dumps(model.as_torch()))(A, A).sum, torch.Tensor)
+
+
+def test_a_stored_pickle_opens():
+    model = pickle.loads((Path(__file__).parent / "stored/format-1-model.pickle").read_bytes())
+    assert model([1, 2]).y.tolist() == [-1, -2]
+
+
+def test_a_pickle_never_stands_for_another_model():
+    onnx.save(models.unary("Neg"), "m.onnx")
+    model = tw.Model("m.onnx")
+    sent = pickle.dumps(model)
+    onnx.save(models.unary("Relu"), "m.onnx")
+    with pytest.raises(tw.ModelError, match="is not the file"):
+        pickle.loads(sent)
+    with pytest.raises(tw.ModelError, match="has changed"):
+        pickle.dumps(model)
+    with pytest.raises(tw.UnsupportedError, match="as a dict"):
+        pickle.dumps(tw.Model("m.onnx", options=onnxruntime.SessionOptions()))
+
+
+def test_a_fork_beside_a_call_gives_the_child_a_working_model():
+    code = """
+        import os, signal, threading, time, warnings, numpy as np, torch, tensorway as tw
+        warnings.simplefilter("ignore")
+        inside = threading.Event()
+
+        def stall():
+            if threading.current_thread() is not threading.main_thread():
+                inside.set()
+                time.sleep(0.1)
+
+        class Switching(torch.nn.Dropout):
+            def train(self, mode=True):
+                stall()
+                return super().train(mode)
+
+        class Running(torch.nn.Dropout):
+            def forward(self, x):
+                stall()
+                return super().forward(x)
+
+        class Locked(tw.Runtime, tw.Runner):
+            name, inputs, training = "locked", [tw.ValueInfo("x")], True
+            def load(self, *_): return self
+            def run(self, inputs, options):
+                self.training = False
+                stall()
+                self.training = True
+                return {"output": inputs["x"] + 0}
+
+        locked = Locked()
+        for source, runtime in ((Switching(1.0), None), (Running(1.0), None), (locked, locked)):
+            model = tw.Model(source, runtime)
+            inside.clear()
+            thread = threading.Thread(target=model, args=[np.ones(1)])
+            thread.start()
+            inside.wait()
+            if not (child := os.fork()):
+                signal.alarm(60)
+                os._exit(not (source.training and model(np.ones(1)).output == 1 and source.training))
+            print(os.waitpid(child, 0)[1])
+            thread.join()
+    """
+    assert run_python(code).split() == ["0"] * 3

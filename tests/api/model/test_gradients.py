@@ -1,0 +1,241 @@
+"""Gradients through `as_torch` and `as_jax`, against finite differences and each framework's own."""
+
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from jax.test_util import check_grads
+from torch import nn
+
+import tensorway as tw
+
+from support import ROOT, models, run_python, tflite
+
+jitted_or_not = pytest.mark.parametrize("wrap", [jax.jit, lambda function: function], ids=["jit", "plain"])
+
+
+def tracked(*shape, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape))).to(dtype).requires_grad_()
+
+
+def mixed(x, weights, rows, power=2):
+    hidden = jnp.tanh(x @ weights["w"] + weights["b"])
+    return {"picked": hidden[rows], "best": hidden.argmax(), "size": (x**power).sum()}
+
+
+@jitted_or_not
+def test_a_jax_layer_agrees_with_finite_differences(wrap):
+    layer, rows = tw.Model(wrap(mixed), "jax").as_torch(), torch.tensor([1, 1, 0])
+
+    def function(x, w, b):
+        out = layer(x.T, {"w": w, "b": b}, rows)
+        assert not out.best.requires_grad
+        return out.picked, out.size
+
+    with jax.enable_x64(True):
+        inputs = [tracked(*shape, dtype=torch.float64) for shape in ((3, 2), (3, 2), (2,))]
+        assert torch.autograd.gradcheck(function, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_jax_layer_gives_pytorchs_own_gradient(dtype):
+    x, rows = tracked(3, 2, dtype=dtype), torch.tensor([1, 0, 1])
+    layer = tw.Model(jax.jit(lambda a, pair, rows: (a * pair[0] * pair[1])[rows])).as_torch()
+    (found,) = torch.autograd.grad(layer(x.T, [x.T] * 2, rows).relu_().sum(), x)
+    (wanted,) = torch.autograd.grad((x.T**3)[rows].relu().sum(), x)
+    torch.testing.assert_close(found, wanted)
+
+
+def test_one_tensor_may_be_two_inputs_and_two_outputs():
+    x = tracked(4)
+    for wrap in (jax.jit, lambda function: function):
+        first, second, same = tw.Model(wrap(lambda a, b: (*[a * b] * 2, a)), "jax").as_torch()(x, x)
+        (found,) = torch.autograd.grad((first + 2 * second + same).sum(), x)
+        torch.testing.assert_close(found, 6 * x + 1)
+
+
+@jitted_or_not
+def test_what_changes_before_backward_gives_an_error_or_the_right_gradient(wrap):
+    layer, x, factor = (
+        tw.Model(wrap(lambda x, y: jnp.exp(x * y)), "jax").as_torch(),
+        tracked(4),
+        torch.ones(4),
+    )
+    (found,) = torch.autograd.grad(layer(x, factor).add_(5).sum(), x)
+    torch.testing.assert_close(found, x.exp())
+    loss = layer(x, factor).sum()
+    factor.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_backward_frees_what_jax_saved():
+    loss = tw.Model(jax.jit(jnp.sin)).as_torch()(tracked(1234)).sum()
+
+    def saved():
+        gc.collect()
+        return sum(each.shape == (1234,) for each in jax.live_arrays())
+
+    assert saved()
+    torch.autograd.grad(loss, loss.grad_fn.next_functions[0][0].next_functions[0][0].variable)
+    assert not saved()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_derivatives_that_a_jax_layer_lacks_are_errors():
+    layer, x = tw.Model(jax.jit(jnp.sin)).as_torch(), tracked(2)
+    with pytest.raises(tw.UnsupportedError, match="first derivatives"):
+        torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(tw.UnsupportedError, match="reverse mode"):
+        layer(torch.autograd.forward_ad.make_dual(torch.ones(2), torch.ones(2)))
+    with pytest.raises(tw.UnsupportedError, match="complex"):
+        layer(tracked(2, dtype=torch.complex64)).abs().sum().backward()
+
+
+@pytest.mark.parametrize("source", [np.negative, tflite.unary("NEG").bytes()], ids=["numpy", "litert"])
+def test_backward_through_a_runtime_without_gradients_is_an_error(source):
+    x = tracked(2)
+    y = tw.Model(source).as_torch()(x)
+    assert torch.equal(y, -x)
+    with pytest.raises(tw.UnsupportedError, match="which has none"):
+        (y + x).sum().backward()
+
+
+@pytest.mark.parametrize("source", [nn.Tanh(), models.unary("Neg")], ids=["torch", "ort"])
+def test_layers_of_the_first_runtimes_stay_detached(source):
+    assert not tw.Model(source).as_torch()(tracked(2)).requires_grad
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.linear, self.dropout = nn.Embedding(4, 2, sparse=True), nn.Linear(3, 2), nn.Dropout()
+        self.twin, self.unused = self.linear, nn.Parameter(torch.ones(1))
+
+    def forward(self, x, ids, gain=1.0):
+        hidden = self.dropout(self.linear(x.mul_(gain)) + self.twin(x) * self.table(ids)).tanh()
+        return {
+            "loss": nn.functional.cross_entropy(hidden, ids % 2),
+            "hidden": hidden,
+            "best": hidden.argmax(),
+        }
+
+
+X, IDS = np.linspace(-1, 1, 6, dtype=np.float32).reshape(3, 2), np.int32([3, 0])
+
+
+def test_a_module_in_jax_agrees_with_finite_differences():
+    with jax.enable_x64(True):
+        function = tw.Model(Mixed().double()).as_jax()
+
+        @jax.jit
+        def outputs(parameters, x):
+            out = function.apply(parameters, x.T, IDS.astype(np.int64), gain=2.0)
+            return out.loss, out.hidden
+
+        check_grads(outputs, (function.parameters(), jnp.asarray(X, np.float64)), 1, modes=["rev"])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_module_in_jax_gives_pytorchs_own_gradients_and_is_left_as_it_was(dtype):
+    module = Mixed().to(getattr(torch, dtype))
+    function, x = tw.Model(module).as_jax(), jnp.asarray(X.T, dtype)
+    found, of_x = jax.jit(jax.grad(lambda p, x: function.apply(p, x, IDS, 2.0).loss, (0, 1)))(
+        function.parameters(), x
+    )
+    assert module.training
+    assert all(each.grad is None for each in module.parameters())
+    assert np.array_equal(x, X.T.astype(x.dtype))
+
+    given = torch.tensor(X.T.copy()).to(module.unused.dtype).requires_grad_()
+    module.eval()(given.clone(), torch.tensor(IDS).long(), 2.0)["loss"].backward()
+    wanted = {
+        n: torch.zeros(1) if p.grad is None else p.grad.to_dense() for n, p in module.named_parameters()
+    }
+    assert {each.dtype.name for each in (of_x, *found.values())} == {dtype}
+    np.testing.assert_allclose(of_x.astype("float32"), given.grad.float(), atol=1e-6)
+    assert found.keys() == wanted.keys()
+    for name, each in wanted.items():
+        np.testing.assert_allclose(found[name].astype("float32"), each.float(), atol=1e-6)
+
+
+def test_a_module_in_jax_follows_its_weights_and_works_under_vmap():
+    module = nn.Linear(2, 1, bias=False)
+    function = tw.Model(module).as_jax()
+    for weight in (1, 2):
+        nn.init.constant_(module.weight, weight)
+        assert (
+            function(np.float32([1, 2])).tolist()
+            == jax.jit(function)(jnp.float32([1, 2])).tolist()
+            == [3 * weight]
+        )
+    assert jax.vmap(jax.grad(lambda x: function(x)[0]))(X).tolist() == [[2, 2]] * 3
+    assert function.apply({"weight": jnp.zeros((1, 2))}, torch.ones(2)).tolist() == [0]
+    for parameters, words in (({"bias": X}, "no parameter 'bias'"), ({"weight": X}, r"shape \(1, 2\)")):
+        with pytest.raises(tw.InputError, match=words):
+            function.apply(parameters, X)
+
+
+def test_any_model_runs_under_jit_and_its_gradient_is_an_error():
+    function, x = tw.Model(models.sum_and_product()).as_jax(), jnp.asarray(X.T)
+    assert np.array_equal(jax.jit(function)(x, b=x).product, x * x)
+    with pytest.raises(tw.UnsupportedError, match="on ort, which has none"):
+        jax.grad(lambda x: function(x, x).sum.sum())(x)
+    assert np.allclose(
+        jax.grad(lambda x: (x * function(*[jax.lax.stop_gradient(x)] * 2).sum).sum())(x), 2 * x
+    )
+
+
+@pytest.mark.parametrize("element", [6, 7], ids=["int32", "int64"])
+def test_integers_reach_a_model_in_the_width_that_it_declares(element):
+    function = tw.Model(models.unary("Neg", source=element, result=element)).as_jax()
+    assert jax.jit(function)(jnp.arange(3)).tolist() == [0, -1, -2]
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: x * torch.rand_like(x), "changed when the model ran again"),
+        (lambda x: x.detach() * 2, "have no gradient"),
+        (lambda x: x[x > 0], "may not change a shape"),
+        (lambda x: (x, x.sum().item()), "holds a float"),
+        (lambda x: (x, x.long() << 40), "int32 cannot"),
+    ],
+)
+def test_what_would_be_wrong_under_jax_is_an_error(function, words):
+    layer = tw.Model(Apply(function)).as_jax()
+    with pytest.raises(Exception, match=words):
+        jax.jit(jax.grad(lambda x: jnp.sin(jax.tree.leaves(layer(x))[0]).sum()))(X).block_until_ready()
+
+
+def test_a_parameter_that_cannot_be_replaced_is_an_error():
+    module = Apply(lambda x: module.linear(x))
+    module.linear = nn.Linear(2, 2)
+    function = tw.Model(module).as_jax()
+    with pytest.raises(tw.UnsupportedError, match="cannot be replaced"):
+        function.apply(function.parameters(), X)
+
+
+def test_a_second_derivative_in_jax_is_an_error():
+    function = tw.Model(nn.Tanh()).as_jax()
+    with pytest.raises((ValueError, TypeError), match=r"JVP|forward-mode"):
+        jax.grad(jax.grad(function))(jnp.float32(1))
+
+
+def test_the_example_trains_a_mixed_network_from_either_side():
+    lines = run_python((ROOT / "examples/mixed_network.py").read_text()).splitlines()
+    losses = [[float(word) for word in line.split()[-3::2]] for line in lines]
+    assert [last < first / 10 for first, last in losses] == [True, True]
