@@ -63,11 +63,22 @@ class ModelFunction:
         except TypeError as error:
             raise InputError(f"an input that is no array must be hashable, as under jit: {error}") from None
         if program is None:
+            self._check(parameters)
             program = _Program(self._layer, tuple(inputs), tree, leaves)
             if len(self._programs) >= _MAX_PROGRAMS:
                 self._programs.clear()
             self._programs[key] = program
         return program(arrays)
+
+    def _check(self, parameters: Mapping[str, Any]) -> None:
+        own = self._layer.parameters()
+        for name, value in parameters.items():
+            if name not in own:
+                raise InputError(
+                    f"the model has no parameter {name!r} to train. parameters() gives those it has."
+                )
+            if getattr(value, "shape", None) != (shape := tuple(own[name].shape)):
+                raise InputError(f"the parameter {name!r} must be an array of shape {shape}")
 
     def __repr__(self) -> str:
         return f"<JAX function of {self._layer!r}>"
@@ -80,16 +91,14 @@ class _Program:
         self._layer, self._names, self._tree = layer, names, tree
         self._others = [(at, each) for at, each in enumerate(leaves) if not isinstance(each, jax.Array)]
         arrays = [each for each in leaves if isinstance(each, jax.Array)]
-        self._takes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arrays]  # type: ignore[no-untyped-call]
+        self._takes = list(map(_kind, arrays))
         self._dtypes = self._wanted_dtypes(arrays)
         examples, outputs = self._probe(arrays)
         parameters, inputs = self._unflatten(examples)
         by_id: dict[int, Place | str] = {id(each): key for key, each in (places(inputs) | parameters).items()}
         self._keys = [by_id.get(id(each)) for each in examples]
         found = places(outputs)
-        self._gives = {
-            place: jax.ShapeDtypeStruct(each.shape, canonical(each.dtype)) for place, each in found.items()
-        }  # type: ignore[no-untyped-call]
+        self._gives = {place: _kind(each) for place, each in found.items()}
         self._template = replaced(outputs, {place: np.empty(0) for place in found})
         for name, value in self._template.items():
             for leaf in jax.tree.leaves(value):
@@ -212,6 +221,10 @@ class _Program:
 
         results = _called_back(compute, [self._takes[at] for at in wanted], arrays, given)
         return (list(map(dict(zip(wanted, results, strict=True)).get, range(len(arrays)))),)
+
+
+def _kind(array: Any) -> Any:
+    return jax.ShapeDtypeStruct(array.shape, canonical(array.dtype))  # type: ignore[no-untyped-call]
 
 
 def _is_float(dtype: Any, or_complex: bool = False) -> bool:

@@ -9,6 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 from tensorway.adapters.litert.runner import Graph, InterpreterRunner
+from tensorway.core import frameworks
 from tensorway.core.errors import ArgumentError, DeviceError, ModelError, UnsupportedError, gist, type_name
 from tensorway.core.models.files import require_file
 from tensorway.core.models.runtime import Runner, Runtime
@@ -19,7 +20,7 @@ _DEFAULT = "serving_default"
 
 class LiteRtRuntime(Runtime):
     name = "litert"
-    extensions = (".tflite",)
+    extensions = frameworks.model_files(name)
 
     def load(self, source: object, device: Device, options: object) -> Runner:
         if device != CPU:

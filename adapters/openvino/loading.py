@@ -38,7 +38,7 @@ class OnnxRunner(RequestRunner):
 
 class OpenVinoRuntime(Runtime):
     name = "openvino"
-    extensions = (".xml",)
+    extensions = frameworks.model_files(name)
 
     def accepts(self, source: object) -> bool:
         return isinstance(source, ov.Model | ov.CompiledModel)

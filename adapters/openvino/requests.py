@@ -16,7 +16,7 @@ from openvino import _pyopenvino
 from tensorway.core.models import locks
 
 Job = Callable[[Any, Any, Any], tuple[Any, bool]]
-"""Takes a request, inputs and options. Gives its result, and whether that is clear of the request's memory."""
+"""Takes a request, inputs and options. Gives a result, and whether it is clear of the request's memory."""
 
 # The Python subclasses add a dispatcher that casts and copies inputs silently, and doubles a small call.
 _new_request = _pyopenvino.CompiledModel.create_infer_request

@@ -77,8 +77,11 @@ class RequestRunner(Runner):
                 integers.check_input(name, value, limit)
             if type(value) is not ndarray:
                 tensors[slot] = value
-            elif is_self_described and value.ndim and value.size and value.flags.writeable:
-                tensors[slot] = Tensor(value, True)
+            elif is_self_described and value.size and value.ndim:
+                try:
+                    tensors[slot] = Tensor(value, True)
+                except ValueError:  # it is read-only
+                    tensors[slot] = on_array(value, element, value.shape)
             else:
                 tensors[slot] = on_array(value, element, value.shape)
         if self._has_state:

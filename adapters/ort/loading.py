@@ -8,6 +8,7 @@ import onnxruntime
 
 from tensorway.adapters.ort.backend import PROVIDERS
 from tensorway.adapters.ort.runner import SessionRunner
+from tensorway.core import frameworks
 from tensorway.core.errors import ArgumentError, DeviceError, ModelError, UnsupportedError, type_name
 from tensorway.core.models.files import require_file, serialized
 from tensorway.core.models.runtime import Runner, Runtime
@@ -19,7 +20,7 @@ _SESSION_KEYWORDS = ("sess_options", "providers", "provider_options", "disabled_
 
 class OrtRuntime(Runtime):
     name = "ort"
-    extensions = (".onnx", ".ort")
+    extensions = frameworks.model_files(name)
 
     def accepts(self, source: object) -> bool:
         return isinstance(source, onnxruntime.InferenceSession)

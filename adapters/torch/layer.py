@@ -47,7 +47,7 @@ class _Crossing(torch.autograd.Function):
         _ = ctx.saved_tensors
         cotangents = {key: each for key, each in zip(ctx.results, given, strict=True) if each is not None}
         found = ctx.pullback(cotangents) if cotangents else {}
-        if not torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
             del ctx.pullback  # with all that it saved, as autograd frees its own
         others = len(ctx.needs_input_grad) - 1 - len(ctx.wanted)
         return (None, *map(found.get, ctx.wanted), *[None] * others)
@@ -55,6 +55,10 @@ class _Crossing(torch.autograd.Function):
 
 def _tensors(values: dict[Any, Any]) -> dict[Place, torch.Tensor]:
     return {place: each for place, each in places(values).items() if isinstance(each, torch.Tensor)}
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 class ModelModule(torch.nn.Module):
@@ -73,9 +77,7 @@ class ModelModule(torch.nn.Module):
     def _outputs(self, inputs: dict[Any, Any]) -> dict[str, Any]:
         layer = self._layer
         tensors = {} if layer.runtime in _DETACHED else _tensors(inputs)
-        if forward_ad._current_level >= 0 and any(
-            forward_ad.unpack_dual(each).tangent is not None for each in tensors.values()
-        ):
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors.values())):
             raise UnsupportedError("a Model gives gradients in reverse mode only, and an input has a tangent")
         wanted = {place: each for place, each in tensors.items() if each.requires_grad}
         if not (wanted and torch.is_grad_enabled()):

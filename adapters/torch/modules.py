@@ -94,24 +94,31 @@ class ModuleRunner(CallableRunner):
     def vjp(
         self, inputs: dict[Any, Any], wanted: Collection[Place | str], parameters: Mapping[str, Any]
     ) -> tuple[dict[str, Any], Pullback]:
-        given: dict[Any, Any] = places(inputs) | dict(parameters.items())
-        tracked = {key: given[key].detach().requires_grad_() for key in wanted}
-        own = self.parameters() if parameters else {}
-        swaps = {id(own[name]): tracked.get(name, each) for name, each in parameters.items()}
+        weights, starts = dict(parameters), places(inputs) if wanted else {}
+        tracked: dict[Place | str, torch.Tensor] = {}
+        for key in wanted:
+            if isinstance(key, str):
+                weights[key] = tracked[key] = weights[key].detach().requires_grad_()
+            else:
+                tracked[key] = starts[key].detach().requires_grad_()
 
-        def call() -> Any:
+        def call() -> tuple[Any, dict[int, str]]:
             # Clones, as autograd forbids an in-place operation on the tensors that it starts from.
-            clones = {key: each.clone() for key, each in tracked.items() if not isinstance(key, str)}
-            arguments, keywords = self._arguments(replaced(inputs, clones))
-            module = gradients.with_parameters(self._module, swaps) if swaps else self._module
-            return module(*arguments, **keywords)
+            clones = {key: tracked[key].clone() for key in wanted if not isinstance(key, str)}
+            arguments, keywords = self._arguments(replaced(inputs, clones) if clones else inputs)
+            module, originals = (
+                gradients.with_parameters(self._module, weights) if weights else (self._module, {})
+            )
+            return module(*arguments, **keywords), originals
 
-        results = named_outputs(evaluating(self._module, True, call))
-        if parameters:
-            gradients.require_unused({id(own[name]): name for name in parameters}, results)
+        result, originals = evaluating(self._module, True, call)
+        results = named_outputs(result)
+        outputs = places(results)
+        if originals:
+            gradients.require_unused(originals, outputs.values())
         # A checkpointed part runs again in the backward pass, and must do so in the same mode.
-        pullback = partial(evaluating, self._module, False, gradients.pull, places(results), tracked)
-        return _owned(_native.map_tensors(_alias, results)), pullback
+        pullback = partial(evaluating, self._module, False, gradients.pull, outputs, tracked)
+        return _native.map_tensors(gradients.read_only, results), pullback
 
     def recording(self, activations: list[Activation]) -> ModuleRunner | None:
         runner = copy.copy(self)

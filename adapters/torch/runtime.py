@@ -13,6 +13,7 @@ from tensorway.adapters.torch.backend import BACKEND, native_device
 from tensorway.adapters.torch.exported import ProgramRunner, load_program, load_script
 from tensorway.adapters.torch.layer import ModelModule
 from tensorway.adapters.torch.modules import ModuleRunner
+from tensorway.core import frameworks
 from tensorway.core.errors import ArgumentError, DeviceError, UnsupportedError, type_name
 from tensorway.core.models import runtimes
 from tensorway.core.models.gradients import Layer
@@ -22,7 +23,7 @@ from tensorway.core.types.device import Device
 
 class TorchRuntime(Runtime):
     name = "torch"
-    extensions = (".pt2",)
+    extensions = frameworks.model_files(name)
 
     def accepts(self, source: object) -> bool:
         return isinstance(source, torch.nn.Module | torch.export.ExportedProgram)

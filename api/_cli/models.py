@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -15,6 +15,8 @@ from tensorway._files.identify import mistaken_identity
 from tensorway._model import Model, sources
 from tensorway.core.models import runtimes
 from tensorway.core.models.runtime import ValueInfo
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
 def _settings(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> dict[str, Any] | None:
@@ -28,7 +30,9 @@ def _settings(context: click.Context, option: click.Parameter, texts: Sequence[s
     return settings or None
 
 
-def option(flag: str = "--option", name: str = "settings", whose: str = "the") -> Any:
+def option(
+    flag: str = "--option", name: str = "settings", whose: str = "the"
+) -> Callable[[_Command], _Command]:
     return click.option(
         flag,
         name,

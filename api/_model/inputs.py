@@ -32,9 +32,8 @@ class Signature:
         self._quantized = [each for each in self._infos.values() if each.quant]
         names = runner.positional
         self._positional = tuple((each.name for each in runner.inputs) if names is None else names)
-        self.backend: Any = (
-            registry.backend(runner.backend) if isinstance(runner.backend, str) else runner.backend
-        )
+        backend: Any = runner.backend
+        self.backend = registry.backend(backend) if isinstance(backend, str) else backend
         self._feeder = Feeder(
             self.backend,
             runner.takes_as_arrays,

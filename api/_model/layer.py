@@ -6,10 +6,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from tensorway._model.turns import failure
-from tensorway._names import some
 from tensorway.core import _native
 from tensorway.core.backends import registry
-from tensorway.core.errors import InputError, TensorwayError, UnsupportedError
+from tensorway.core.errors import TensorwayError, UnsupportedError
 from tensorway.core.models.gradients import Gradients, Place, Pullback
 from tensorway.core.types import dtypes
 
@@ -40,7 +39,7 @@ class ModelLayer:
     ) -> tuple[dict[str, Any], Pullback]:
         model, target = self._model, registry.backend(returns)
         backend, feeds = model._signature.backend, model._signature.feeds(inputs, {})
-        weights = {name: _native.hand_off(each, backend) for name, each in self._checked(parameters).items()}
+        weights = {name: _native.hand_off(each, backend) for name, each in parameters.items()}
         wanted = [key for key in wanted if isinstance(key, str) or key[0] in feeds]  # less the ignored ones
         results, pullback = self._guarded(feeds, model._runner.vjp, feeds, wanted, weights)
 
@@ -63,17 +62,6 @@ class ModelLayer:
             raise
         except Exception as error:
             raise failure(error, feeds) from error
-
-    def _checked(self, parameters: Mapping[str, Any]) -> Mapping[str, Any]:
-        own = self.parameters() if parameters else {}
-        for name, value in parameters.items():
-            if name not in own:
-                raise InputError(
-                    f"the model has no parameter {name!r} to train. It has: {some(own, 20) or 'none'}"
-                )
-            if value.shape != (shape := tuple(own[name].shape)):
-                raise InputError(f"the parameter {name!r} has shape {shape}, not {tuple(value.shape)}")
-        return parameters
 
     def __repr__(self) -> str:
         return repr(self._model)

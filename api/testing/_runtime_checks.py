@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -86,7 +86,7 @@ def _raises(kind: type[Exception], what: str) -> Iterator[None]:
     raise AssertionError(f"{what} must raise {kind.__name__}")
 
 
-def _spoil(arrays: Mapping[str, Any]) -> None:
+def _spoil(arrays: Any) -> None:
     for _, each in arrays.items():
         if isinstance(each, np.ndarray) and each.flags.writeable and each.dtype.kind not in "OSUT":
             each[...] = each == 0

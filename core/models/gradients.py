@@ -44,7 +44,7 @@ class Gradients:
     ) -> tuple[Mapping[str, Any], Pullback]:
         """Runs the model with `parameters` in place of its own. `wanted` names input places and parameters.
 
-        The outputs are the caller's, and the pullback may be called more than once.
+        An output that the pullback reads must be read-only. The pullback may be called more than once.
         """
         raise UnsupportedError("this runtime computes no gradients")
 

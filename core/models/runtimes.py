@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import zipfile
+from itertools import chain
 
 from tensorway.core import frameworks
 from tensorway.core.backends import plugins as backend_plugins
@@ -75,6 +76,14 @@ def file_owner(source: object) -> str | None:
     )
 
 
+def object_owner(source: object) -> Runtime | None:
+    """The runtime that accepts this object as a model. Any callable is a function, if nothing more."""
+    packages = frameworks.packages_of(source)
+    ours = (_of(each) for each in RUNTIMES if packages & {each.framework, *each.packages, *each.libraries})
+    asked = chain(ours, plugins.candidates(packages), [functions.RUNTIME])
+    return next((each for each in asked if each.accepts(source)), None)
+
+
 def runtime_of(source: object) -> Runtime:
     """The runtime that a model belongs to."""
     default = next(each for each in RUNTIMES if each.opens_files)
@@ -83,11 +92,8 @@ def runtime_of(source: object) -> Runtime:
     if isinstance(source, bytes | bytearray | memoryview):
         start = bytes(source[:8])
         return _of(next((each for each in RUNTIMES if each.magic == start[4:8]), default))
-    packages = frameworks.packages_of(source)
-    ours = (_of(each) for each in RUNTIMES if packages & {each.framework, *each.packages, *each.libraries})
-    for group in (ours, plugins.candidates(packages), [functions.RUNTIME]):
-        if found := next((each for each in group if each.accepts(source)), None):
-            return found
+    if found := object_owner(source):
+        return found
     if hasattr(source, "graph"):
         return _of(default)
     raise UnsupportedError(

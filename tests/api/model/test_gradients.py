@@ -221,6 +221,24 @@ def test_what_would_be_wrong_under_jax_is_an_error(function, words):
         jax.jit(jax.grad(lambda x: jnp.sin(jax.tree.leaves(layer(x))[0]).sum()))(X).block_until_ready()
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.GRU(2, 2),
+        lambda: nn.TransformerEncoderLayer(2, 1, 4),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)),
+    ],
+    ids=["gru", "transformer", "parametrized"],
+)
+def test_modules_that_keep_their_weights_in_their_own_way_take_others(make):
+    donor, function = make().eval(), tw.Model(make()).as_jax()
+    weights = {name: each.detach().numpy() for name, each in donor.named_parameters()}
+    found = jax.grad(lambda weights: jax.tree.leaves(function.apply(weights, X))[0][:, 0].sum())(weights)
+    jax.tree.leaves(donor(torch.from_numpy(X)))[0][:, 0].sum().backward()
+    for name, each in donor.named_parameters():
+        np.testing.assert_allclose(found[name], each.grad, atol=1e-5)
+
+
 def test_a_parameter_that_cannot_be_replaced_is_an_error():
     module = Apply(lambda x: module.linear(x))
     module.linear = nn.Linear(2, 2)

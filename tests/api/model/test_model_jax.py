@@ -75,6 +75,7 @@ def test_an_export_declares_and_checks_its_inputs():
         "<Model on jax, cpu: (input_0: float32[batch, 3], factor: float32[3]) -> (scaled: float32[batch, 3])>"
     )
     assert model(torch.from_numpy(A), factor=[1, 0, 2]).scaled.tolist() == [[0, 0, 4], [3, 0, 10]]
+    assert tw.compare(exported, lambda x, factor: x * factor).ok
     with pytest.raises(tw.InputError, match="axis 1 must have length 3"):
         model(A.T, factor=[1, 0, 2])
     with pytest.raises(tw.ModelError, match="VJP"):
@@ -107,5 +108,6 @@ def test_a_linen_module_needs_its_variables():
     variables = {"params": {"kernel": jnp.ones((3, 2))}}
     for model in (tw.Model(dense.bind(variables)), tw.Model(dense, "jax", options={"variables": variables})):
         assert model(inputs=A).output.tolist() == [[3, 3], [12, 12]]
+    assert tw.compare(dense.bind(variables), lambda inputs: inputs @ np.ones((3, 2), np.float32), A).ok
     with pytest.raises(tw.ArgumentError, match="bind"):
         tw.Model(dense)
