@@ -72,6 +72,7 @@ class Model:
         chosen = sources.runtime_for(source, runtime, trusted)
         if isinstance(source, bytearray | memoryview):
             source = bytes(source)
+        registry.backend("numpy")  # now, as a fork during an import by the first call would hang the child
         self._runtime = chosen.name
         self._device = Device(device)
         self._returns = None if returns is None else registry.backend(returns)

@@ -59,10 +59,10 @@ class Signature:
                 if not self._runner.takes_any_positional:
                     raise InputError(f"got {len(args)} inputs by position, but {self._takes()}")
                 values.update(enumerate(args[len(names) :], len(names)))
-        for name, value in kwargs.items():
-            if name in values:
-                raise InputError(f"input {name!r} was given twice")
-            values[name] = value
+        if kwargs:
+            if twice := [name for name in kwargs if name in values]:
+                raise InputError(f"input {twice[0]!r} was given twice")
+            values.update(kwargs)
         return values
 
     def _names_inputs(self, mapping: object) -> bool:

@@ -209,6 +209,7 @@ def test_a_fork_beside_a_call_gives_the_child_a_working_model():
         locked = Locked()
         for source, runtime in ((Switching(1.0), None), (Running(1.0), None), (locked, locked)):
             model = tw.Model(source, runtime)
+            model(np.ones(1))  # PyTorch's setting up of an operator cannot survive a fork
             inside.clear()
             thread = threading.Thread(target=model, args=[np.ones(1)])
             thread.start()

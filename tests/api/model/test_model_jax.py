@@ -75,7 +75,7 @@ def test_an_export_declares_and_checks_its_inputs():
         "<Model on jax, cpu: (input_0: float32[batch, 3], factor: float32[3]) -> (scaled: float32[batch, 3])>"
     )
     assert model(torch.from_numpy(A), factor=[1, 0, 2]).scaled.tolist() == [[0, 0, 4], [3, 0, 10]]
-    assert tw.compare(exported, lambda x, factor: x * factor).ok
+    assert tw.compare(exported, lambda input_0, factor: input_0 * factor).ok
     with pytest.raises(tw.InputError, match="axis 1 must have length 3"):
         model(A.T, factor=[1, 0, 2])
     with pytest.raises(tw.ModelError, match="VJP"):

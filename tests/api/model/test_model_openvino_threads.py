@@ -50,7 +50,7 @@ class Watched:
             finally:
                 self.running.remove(request)
 
-        names = ("get_output_tensor", "reset_state", "start_async")
+        names = ("get_output_tensor", "query_state", "start_async")
         return SimpleNamespace(
             infer=partial(run, request.infer),
             wait=partial(run, request.wait),
