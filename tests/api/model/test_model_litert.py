@@ -155,10 +155,4 @@ def test_resnet_50_agrees_with_its_original_in_float_and_in_int8():
     ] * 2
     found = small.run(images[:2], returns="tensorway").logits.astype("float32").numpy()
     wanted = original(images[:2]).logits.detach().numpy()
-    print(
-        np.corrcoef(found.ravel(), wanted.ravel())[0, 1],
-        abs(found - wanted).max(),
-        found.argmax(1),
-        wanted.argmax(1),
-    )
-    assert np.corrcoef(found.ravel(), wanted.ravel())[0, 1] > 0.9
+    assert np.corrcoef(found.ravel(), wanted.ravel())[0, 1] > 0.95
