@@ -37,6 +37,7 @@ from tensorway.core.errors import (
     MissingFrameworkError,
     ModelError,
     ModelNotFoundError,
+    ModelTimeoutError,
     NoSuchFileError,
     NoSuchOutputError,
     OutOfMemoryError,
@@ -45,7 +46,7 @@ from tensorway.core.errors import (
     TensorwayError,
     UnsupportedError,
 )
-from tensorway.core.models.runtime import ValueInfo
+from tensorway.core.models.runtime import Runner, RunOptions, Runtime, ValueInfo
 from tensorway.core.tensors.memory import Requirements
 from tensorway.core.tensors.normalize import normalize
 from tensorway.core.tensors.tensor import Tensor, TensorData, empty, zeros
@@ -103,6 +104,7 @@ __all__ = [
     "Model",
     "ModelError",
     "ModelNotFoundError",
+    "ModelTimeoutError",
     "NoSuchFileError",
     "NoSuchOutputError",
     "OutOfMemoryError",
@@ -113,6 +115,9 @@ __all__ = [
     "Reason",
     "Report",
     "Requirements",
+    "RunOptions",
+    "Runner",
+    "Runtime",
     "Storage",
     "Tensor",
     "TensorData",

@@ -55,6 +55,10 @@ class ModelNotFoundError(ModelError, FileNotFoundError):
     """There is no model file at the path."""
 
 
+class ModelTimeoutError(ModelError, TimeoutError):
+    """A call was stopped because its timeout had passed."""
+
+
 class ExportError(ModelError):
     """A model cannot be exported, or its export gives other results."""
 

@@ -39,8 +39,6 @@ class Adapter:
     """What the folder in a zip archive holds if that is such a program, whatever its extension."""
     magic: bytes | None = None
     """The file identifier of its own models, if they are flatbuffers."""
-    checkpoints: tuple[str, ...] = ()
-    """The extensions of its own tensor files, which its CHECKPOINTS reads and writes."""
 
 
 ADAPTERS = (
@@ -52,7 +50,6 @@ ADAPTERS = (
         runs_models=True,
         programs=(".pt2",),
         program_member="constants.pkl",
-        checkpoints=(".pt", ".pth", ".ckpt"),
     ),
     Adapter(
         "ort", "tensorway.adapters.ort", "onnxruntime", runs_models=True, opens_files=True, models=(".ort",)

@@ -59,3 +59,7 @@ def test_semantic_search_ranks_the_right_sentence_first():
     assert "pasta" in best["What should I cook tonight?"]
     assert "router" in best["My wifi is not working"]
     assert "interest rates" in best["Why are loans getting more expensive?"]
+
+
+def test_a_parquet_file_is_scored_as_scikit_learn_would():
+    assert run_example("score_parquet.py") == "10,000 rows scored, of which 10,000 as scikit-learn does"

@@ -68,12 +68,3 @@ def column(value: Any) -> tuple[Any, ...]:
         return built if isinstance(built, Copied) or not _holds_objects(value) else Copied(_OBJECTS, built)
 
     return (*fields, whole)
-
-
-def texts(value: Any) -> np.ndarray[Any, Any]:
-    """A column's items as Python objects, with None for a null."""
-    items = _in_arrow(value)
-    if pa.types.is_dictionary(items.type):
-        items = items.cast(pa.large_string()) if items.null_count else items
-    found: np.ndarray[Any, Any] = items.to_numpy(zero_copy_only=False)
-    return found

@@ -6,8 +6,8 @@ import copy
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from tensorway.adapters.torch import gradients
 from tensorway.adapters.torch.backend import BACKEND
 from tensorway.adapters.torch.exporting import export
 from tensorway.adapters.torch.modes import evaluating
+from tensorway.adapters.torch.precision import full_precision
 from tensorway.adapters.torch.recording import record_modules
 from tensorway.core import _native
 from tensorway.core.copy import tracing
@@ -125,16 +126,8 @@ class ModuleRunner(CallableRunner):
         runner._activations = activations
         return runner
 
-    @contextmanager
-    def plainly(self) -> Iterator[None]:
-        # Without gradients, TransformerEncoder in PyTorch 2.13 gives zeros at padded positions.
-        before = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)
-        try:
-            yield
-        finally:
-            if before:  # of two calls at once, only the first restores it
-                torch.backends.mha.set_fastpath_enabled(True)
+    def plainly(self) -> AbstractContextManager[None]:
+        return full_precision()
 
     def _record(self, arguments: list[Any], keywords: dict[str, Any], activations: list[Activation]) -> Any:
         return record_modules(self._module, arguments, keywords, activations)

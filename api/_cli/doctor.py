@@ -23,7 +23,12 @@ from tensorway.core.types import dtypes
 from tensorway.core.types.device import Device
 
 # each package that is no backend, and the extra that brings it
-_LIBRARIES = {"safetensors": "safetensors", "onnx": "onnx", "onnxscript": "export"}
+_LIBRARIES = {
+    "safetensors": "safetensors",
+    "onnx": "onnx",
+    "onnxscript": "export",
+    "ai-edge-litert": "litert",
+}
 _CASES = ("float32", "bfloat16", "transposed", "reversed", "read-only")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from tensorway._cli import options
+from tensorway._cli import models, options
 from tensorway._cli.terminal import (
     progress,
     say,
@@ -26,7 +26,6 @@ from tensorway._files.selection import Selection, apply
 from tensorway._names import counted, some
 from tensorway.core.copy.reasons import size_in_words
 from tensorway.core.errors import ArgumentError
-from tensorway.core.models import runtimes
 from tensorway.core.models.runtime import ValueInfo
 from tensorway.core.types.info import TensorInfo
 
@@ -35,19 +34,26 @@ from tensorway.core.types.info import TensorInfo
 @click.argument("file", type=options.PATH)
 @click.option("--tensors", "list_tensors", is_flag=True, help="List an ONNX model's initializers too.")
 @options.selecting
+@models.option()
 @options.raw
 @options.trusted
 @options.as_json
 def inspect(
-    file: Path, list_tensors: bool, selection: Selection, raw: TensorInfo | None, trusted: bool, as_json: bool
+    file: Path,
+    list_tensors: bool,
+    selection: Selection,
+    settings: dict[str, Any] | None,
+    raw: TensorInfo | None,
+    trusted: bool,
+    as_json: bool,
 ) -> None:
     """List a file's tensors, or a model's inputs and outputs."""
     result: dict[str, Any] = {"file": str(file)}
-    if runtimes.file_owner(file):
+    if models.is_model(file, raw is not None) and formats.format_of(file) is not formats.ONNX:
         if selection:
             raise ArgumentError("the options that select are for tensor files and ONNX initializers")
         with progress("Loading"):
-            program = options.open_model(file, None, "cpu", False, trusted)
+            program = models.open_model(file, trusted=trusted, settings=settings)
         result |= {"inputs": _values(program.inputs), "outputs": _values(program.outputs)}
     elif formats.format_of(file) is formats.ONNX and raw is None:
         result |= _onnx(file, list_tensors or bool(selection), selection)
@@ -62,6 +68,7 @@ def inspect(
 def _values(infos: Iterable[ValueInfo]) -> list[dict[str, Any]]:
     return [
         {"name": each.name, "dtype": each.dtype.name if each.dtype else each.type, "shape": each.shape}
+        | models.quant_of(each)
         for each in infos
     ]
 
@@ -93,7 +100,10 @@ def _show(result: dict[str, Any]) -> None:
         if values := result.get(f"{kind}s"):
             show_table(
                 (kind, "dtype", "shape"),
-                ((v["name"], v["dtype"] or "any", shape_in_words(v["shape"])) for v in values),
+                (
+                    (v["name"], (v["dtype"] or "any") + models.quant_in_words(v), shape_in_words(v["shape"]))
+                    for v in values
+                ),
             )
     if (tensors := result.get("tensors")) is not None:
         show_tensors(tensors)

@@ -17,7 +17,6 @@ from tensorway._files.selection import Selection
 from tensorway._model import Model
 from tensorway._names import some
 from tensorway.core.errors import ArgumentError, InputError, TensorwayError
-from tensorway.core.models import runtimes
 from tensorway.core.types.info import TensorInfo
 
 PATH = click.Path(readable=False, path_type=Path)
@@ -86,7 +85,7 @@ def selecting(command: Callable[..., None]) -> Callable[..., None]:
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-trusted = click.option("--trusted", is_flag=True, help="Allow .pt2 programs, whose loading can run code.")
+trusted = click.option("--trusted", is_flag=True, help="Allow .pt2 and TorchScript, which can run code.")
 raw = click.option(
     "--raw",
     metavar="DTYPE[SHAPE]",
@@ -109,12 +108,6 @@ dim = click.option(
 def read(path: Path, info: TensorInfo | None) -> Contents:
     """--raw describes the raw dumps among a command's files."""
     return formats.read(path, info if formats.format_of(path) in (None, formats.RAW) else None)
-
-
-def open_model(path: Path, runtime: str | None, device: str, cast_inputs: bool, trusted: bool) -> Model:
-    if trusted or not runtimes.program_owner(path):
-        (runtimes.runtime(runtime) if runtime else runtimes.runtime_of(path)).silence()
-    return Model(path, runtime, device, cast_inputs=cast_inputs, trusted=trusted)
 
 
 def inputs_for(

@@ -28,6 +28,7 @@ from tensorway.core.errors import (
     located,
     type_name,
 )
+from tensorway.core.models import runtimes
 
 __all__ = ["Report", "compare"]
 
@@ -87,7 +88,7 @@ def holds_tensors(source: object) -> bool:
     if isinstance(source, str | os.PathLike):
         path = as_path(source)
         return path.is_dir() or formats.format_of(path) not in (None, formats.ONNX)
-    if isinstance(source, memoryview):
+    if isinstance(source, memoryview) or runtimes.object_owner(source):  # a JAX model may be a container
         return False
     return isinstance(source, Contents) or _native.is_container(source) or _native.is_tensor(source)
 

@@ -16,6 +16,7 @@ from tensorway.core import _native
 from tensorway.core.backends.neutral import TENSORS
 from tensorway.core.errors import ArgumentError, InputError
 from tensorway.core.types import dtypes
+from tensorway.core.types.info import TensorInfo
 
 _FIRST_LENGTH, _OTHER_LENGTH = 2, 16
 
@@ -46,6 +47,12 @@ def random_inputs(model: Model, seed: int = 0, lengths: Mapping[str, int] | None
             values = generator.standard_normal(shape, np.float32)
         else:
             values = generator.integers(0, 256 if info.dtype is dtypes.uint8 else 2, shape, np.uint8)
+        if info.quant:  # real values over its range, so that a float model can take them too
+            limits = np.iinfo(info.dtype.numpy)
+            stored = generator.integers(limits.min, limits.max, shape, info.dtype.numpy, endpoint=True)
+            described = TensorInfo.create_nd(shape, info.dtype, quant=info.quant)
+            inputs[info.name] = _native.as_tensor(stored).view(described)
+            continue
         inputs[info.name] = _native.hand_off(values, TENSORS, dtype=info.dtype)
     return inputs
 

@@ -25,12 +25,13 @@ from tensorway.core.errors import (
     located,
     type_name,
 )
-from tensorway.core.exchange import containers
+from tensorway.core.exchange import containers, tables
 from tensorway.core.models import runtimes
 from tensorway.core.models.runtime import Runner, RunOptions, Runtime, ValueInfo
 from tensorway.core.models.text import holds_objects
 from tensorway.core.types.device import Device, DeviceLike
 from tensorway.core.types.info import TensorInfo
+from tensorway.core.types.natives import Nulls
 from tensorway.core.types.outputs import Outputs
 
 _LONGEST = 1_000_000
@@ -50,6 +51,7 @@ class Model:
     options: for the runtime. ONNX Runtime takes a SessionOptions or a dict; OpenVINO and LiteRT a dict.
     trusted: allow a .pt2 or TorchScript file, which can run any code that its author put in it.
     ignore_extra: drop the named inputs that the model lacks, such as a tokenizer's, rather than refuse them.
+    nulls: "nan" or a number, which fills the nulls in a table's numeric columns.
 
     Calls are thread-safe, and each call's outputs are the caller's to keep.
     """
@@ -68,6 +70,7 @@ class Model:
         options: object = None,
         trusted: bool = False,
         ignore_extra: bool = False,
+        nulls: Nulls = None,
     ) -> None:
         chosen = sources.runtime_for(source, runtime, trusted)
         if isinstance(source, bytearray | memoryview):
@@ -76,7 +79,12 @@ class Model:
         self._runtime = chosen.name
         self._device = Device(device)
         self._returns = None if returns is None else registry.backend(returns)
-        self._checks = (cast_inputs, check_dims, ignore_extra)
+        self._checks = (
+            cast_inputs,
+            check_dims,
+            ignore_extra,
+            None if nulls is None else tables.filler(nulls),
+        )
         self._attach(sources.load(chosen, source, self._device, options))
         self._origin = sources.origin_of(source, self._runner)
         self._settings = {
@@ -88,6 +96,7 @@ class Model:
             "options": dict(options) if isinstance(options, Mapping) else options,
             "trusted": trusted,
             "ignore_extra": ignore_extra,
+            "nulls": nulls,
         }
 
     def _on(self, runner: Runner) -> Model:
@@ -128,7 +137,7 @@ class Model:
         return self._device
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Outputs:
-        """Runs the model on inputs given by position, by keyword or as one mapping."""
+        """Runs the model on inputs given by position, by keyword, or as one mapping or table."""
         return self._run(self._signature.bind(args, kwargs), self._returns)
 
     def _call(

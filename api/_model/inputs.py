@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from tensorway._model import columns
 from tensorway.core import _native
-from tensorway.core._native import Feeder
+from tensorway.core._native import Feeder, is_tabular
 from tensorway.core.backends import registry
 from tensorway.core.errors import InputError, TensorwayError, located
+from tensorway.core.exchange import tables
 from tensorway.core.models import text
 from tensorway.core.models.runtime import Runner, ValueInfo
 from tensorway.core.tensors.tensor import Tensor
+from tensorway.core.types.natives import Nulls
 from tensorway.core.types.outputs import Outputs
 from tensorway.core.types.shapes import Shape
 
@@ -22,10 +25,13 @@ Symbols = dict[str, tuple[int, str]]
 
 
 class Signature:
-    def __init__(self, runner: Runner, cast: bool, check_dims: bool, ignore_extra: bool) -> None:
+    def __init__(
+        self, runner: Runner, cast: bool, check_dims: bool, ignore_extra: bool, nulls: Nulls
+    ) -> None:
         self._runner = runner
         self._cast = cast
         self._check_dims = check_dims
+        self._nulls = nulls
         self._ignores_extra = ignore_extra and not runner.takes_any_keyword
         self._infos = {each.name: each for each in (*runner.inputs, *runner.keyword_inputs)}
         self._required = {each.name for each in runner.inputs if not each.optional}
@@ -52,7 +58,7 @@ class Signature:
         if len(args) == 1 and hasattr(first, "keys") and self._names_inputs(first):
             values = dict(first.items())
         elif len(args) == 1 and names:
-            values = {names[0]: first}
+            values = self._from_table(first, kwargs) if is_tabular(first) else {names[0]: first}
         else:
             values = dict(zip(names, args))  # noqa: B905 - the keyword alone costs a tenth of our budget
             if len(args) > len(names):
@@ -64,6 +70,13 @@ class Signature:
                 raise InputError(f"input {twice[0]!r} was given twice")
             values.update(kwargs)
         return values
+
+    def _from_table(self, value: object, given: Mapping[str, object]) -> dict[Any, Any]:
+        """A module or a function declares no types, and gets a table as it is."""
+        wanted = [each for each in self._runner.inputs if each.name not in given]
+        if tables.is_table(value) and all(each.shape is not None for each in wanted):
+            return columns.inputs_from(value, wanted, self._cast, self._nulls)
+        return {self._positional[0]: value}
 
     def _names_inputs(self, mapping: object) -> bool:
         """Whether a lone argument holds inputs by name, or is itself the first input."""

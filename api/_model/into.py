@@ -69,9 +69,8 @@ class Destinations:
 
     def mark_written(self) -> None:
         """Tells each buffer's framework, so that autograd notices if it had saved the old values."""
-        for value in self.values.values():
-            if mark := getattr(_native.backend_of(value), "mark_written", None):
-                mark(value)
+        for view in self.views.values():
+            _native.mark_written(view)
 
     def fill(self, positions: Mapping[str, int], results: list[Any]) -> None:
         """Puts each buffer in its result's place. It copies only once all results are known to fit."""

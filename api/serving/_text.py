@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorway.core.errors import UnsupportedError, type_name
-from tensorway.core.exchange import foreign
+from tensorway.core.exchange.array_protocols import is_masked
 
 Array = np.ndarray[Any, Any]
 
@@ -41,7 +41,7 @@ def index(at: int, shape: Sequence[int]) -> list[int]:
 
 def strings(value: object) -> Array:
     """An array of objects, each of which is a str or bytes."""
-    if foreign.is_masked(type(value)):
+    if is_masked(type(value)):
         raise UnsupportedError("a masked array's mask would be lost. Pass x.filled(value).")
     array = np.asarray(value, object)
     items = array.ravel().tolist()

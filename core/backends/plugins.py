@@ -49,14 +49,14 @@ class Entry:
 
 
 @cache
-def installed() -> dict[str, list[Entry]]:
+def installed(group: str = GROUP) -> dict[str, list[Entry]]:
     """By name. It imports none of them."""
     from importlib.metadata import distributions  # it takes as long to import as tensorway
 
     found: dict[str, dict[str, Entry]] = {}
     for each in distributions():
         with suppress(Exception):  # one package's damaged metadata must not hide the others
-            for point in each.entry_points.select(group=GROUP):
+            for point in each.entry_points.select(group=group):
                 found.setdefault(point.name, {}).setdefault(
                     point.value, Entry(point, each.name, each.version)
                 )

@@ -5,6 +5,7 @@ The first and the last may make new memory, as Pillow and h5py do. That is a cop
 
 from __future__ import annotations
 
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +16,11 @@ from tensorway.core._native import Trait, View
 from tensorway.core.copy.reasons import Reason
 from tensorway.core.errors import ExchangeError, TensorwayError, gist, type_name
 from tensorway.core.exchange.copied import Copied
+
+
+def is_masked(kind: type) -> bool:
+    # numpy.ma loads on first use, and a fork during another thread's import would deadlock the child.
+    return issubclass(kind, getattr(sys.modules.get("numpy.ma.core"), "MaskedArray", ()))
 
 
 def from_memory(value: Any) -> View | Copied:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, Protocol
+from typing import Any
 
 from tensorway.core import _native, pickling
 from tensorway.core.backends.base import Backend
@@ -18,7 +18,7 @@ from tensorway.core.types.device import CPU, Device
 from tensorway.core.types.dtypes import DType
 from tensorway.core.types.quant import Quant
 
-__all__ = ["Activation", "Axes", "Bounds", "Checkpoints", "RunOptions", "Runner", "Runtime", "ValueInfo"]
+__all__ = ["Activation", "Axes", "Bounds", "RunOptions", "Runner", "Runtime", "ValueInfo"]
 
 
 @pickling.record
@@ -139,15 +139,3 @@ class Runtime(ABC):
     def as_layer(self, layer: Layer) -> Any:
         """Another runtime's model as a part of this framework's programs."""
         raise UnsupportedError(f"a Model cannot be a layer of {self.name}")
-
-
-class Checkpoints(Protocol):
-    """A framework's own tensor files."""
-
-    metadata: Mapping[str, str]
-    """What a safetensors file says to show that its tensors came from this framework."""
-
-    def read(self, path: str) -> object:
-        """Tensors in nested containers. It runs no code from the file."""
-
-    def write(self, file: BinaryIO, tree: object) -> None: ...

@@ -9,9 +9,9 @@ from itertools import chain
 from tensorway.core import frameworks
 from tensorway.core.backends import plugins as backend_plugins
 from tensorway.core.errors import ArgumentError, UnsupportedError, type_name
-from tensorway.core.frameworks import ADAPTERS, RUNTIMES, Adapter
+from tensorway.core.frameworks import RUNTIMES, Adapter
 from tensorway.core.models import functions, plugins
-from tensorway.core.models.runtime import Checkpoints, Runtime
+from tensorway.core.models.runtime import Runtime
 
 
 def runtime(name: str | Runtime) -> Runtime:
@@ -32,11 +32,6 @@ def runtime(name: str | Runtime) -> Runtime:
 
 def _of(adapter: Adapter) -> Runtime:
     found: Runtime = frameworks.load(adapter).RUNTIME
-    return found
-
-
-def checkpoints(name: str) -> Checkpoints:
-    found: Checkpoints = frameworks.load(next(each for each in ADAPTERS if each.name == name)).CHECKPOINTS
     return found
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorway.core.errors import InputError
-from tensorway.core.exchange import foreign
+from tensorway.core.exchange.array_protocols import is_masked
 
 TYPES = ("tensor(string)", "optional(tensor(string))")
 _ONLY_STR = frozenset({str})
@@ -21,8 +21,10 @@ def holds_objects(leaf: object) -> bool:
 
 def strings(value: Any) -> np.ndarray[Any, Any]:
     """A dense object array of str. Runtimes would spell a missing value out, as "None" or "nan"."""
-    if type(value) is not np.ndarray and foreign.is_masked(type(value)):
+    if type(value) is not np.ndarray and is_masked(type(value)):
         value = value.tolist()  # with None for what is masked
+    elif hasattr(value, "to_pylist") and getattr(value, "null_count", 0):
+        value = value.to_pylist()  # pyarrow 27 gives NumPy another item for a null in a dictionary
     # ONNX Runtime 1.32 garbles NumPy's own string dtypes, and turns bytes into "b'...'".
     array = np.asarray(value, object, "C")
     if _ONLY_STR.issuperset(map(type, array.ravel().tolist())):

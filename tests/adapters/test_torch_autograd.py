@@ -32,6 +32,10 @@ CALLS = {
     "to_device": (lambda x: tw.to_device(x, "cpu") * 2, lambda x: x * 2),
     "normalize": (lambda x: tw.normalize(x, 1, 2, layout="HWC"), lambda x: (x - 1) / 2),
     "write": (into_buffer, torch.clone),
+    "methods": (
+        lambda x: tw.as_tensor(x).astype("float64").permute([1, 0, 2]).clone().torch(),
+        lambda x: x.double().permute(1, 0, 2),
+    ),
     "model": (lambda x: RELU(x)[0], torch.relu),
     "layer": (RELU.as_torch().forward, torch.relu),
 }

@@ -229,6 +229,7 @@ void bind_importer(nb::module_& module) {
           "dlpack"_a = false, optional("is_tracked"), optional("is_negated"), optional("is_conjugated"),
           optional("byte_dtypes"), optional("backing"), optional("owner"), optional("bounds"),
           optional("freeze"), optional("alias"), optional("guard"), optional("tracers"));
+  module.def("is_tabular", [](nb::handle value) { return HeldImporter(value)->tabular; }, nb::arg().none());
   module.def("mark_written", mark_written);
   module.def(
       "is_tensor", [](nb::handle value) { return is_tensor(value, *HeldImporter(value)); }, nb::arg().none());

@@ -166,3 +166,10 @@ def test_only_convert_takes_the_columns_in_a_container():
             return x + extra["ids"].iloc[1]
 
     assert tw.Model(Lookup())(np.ones(1), {"ids": column})[0].tolist() == [3]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_table_is_converted_under_torch_compile():
+    add = torch.compile(lambda x, table: x + tw.convert(table, "torch", nulls=0), backend="eager")
+    for first in (1.0, 2.0):
+        assert add(torch.ones(1), pl.DataFrame({"a": [first, None]})).tolist() == [[first + 1], [1]]

@@ -51,6 +51,8 @@ def site(tmp_path):
 
 
 def test_the_example_plugin_passes_the_suite(site):
+    with (site / "minibuf-1.2.dist-info/entry_points.txt").open("a") as file:
+        file.write("[tensorway.runtimes]\nminibuf = minibuf.runtime:MinibufRuntime\n")
     assert run(site, (EXAMPLE / "check.py").read_text())[-1] == f"minibuf passes all {len(CHECKS)} checks."
 
 
