@@ -1,21 +1,21 @@
 """Calls PyTorch's ONNX exporter."""
 
-import copy
-import inspect
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
 
+from tensorway.adapters.torch.stand_ins import refuse_scripts, with_forward
 from tensorway.core import frameworks
 from tensorway.core.errors import ExportError, gist
-from tensorway.core.models.runtime import Axes, Bounds
+from tensorway.core.exchange import nesting
+from tensorway.core.models.runtime import Axes
+from tensorway.core.models.trace import Trace
 
 
 @contextmanager
@@ -30,9 +30,31 @@ def _without_noise() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r".*LeafSpec.*")
+            warnings.filterwarnings("ignore", r"The tensor attributes? .*_flat_weights")
+            warnings.filterwarnings("ignore", r"_check_is_size will be removed")
             yield
     finally:
         logger.removeFilter(matters)
+
+
+@contextmanager
+def _recurrence_as_loops() -> Iterator[None]:
+    """PyTorch 2.13 keeps an LSTM's or GRU's time axis dynamic only in the first step of an export.
+
+    The second unrolls the layer to find its shapes, and so declares the example's length for all after it.
+    """
+    from torch.export import _patches  # which PyTorch 2.6 lacks
+
+    def forget() -> None:  # or the kernel of an earlier export is used
+        for operator in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+            operator._dispatch_cache.clear()
+
+    try:
+        with _patches.register_lstm_while_loop_decomposition(), _patches.register_gru_while_loop_decomposition():
+            forget()
+            yield
+    finally:
+        forget()
 
 
 def export(
@@ -40,62 +62,88 @@ def export(
     arguments: list[Any],
     keywords: dict[str, Any],
     inputs: Mapping[str, tuple[Any, Axes]],
-    outputs: Sequence[str],
+    outputs: Mapping[str, Axes],
     opset: int | None,
     path: str,
-) -> Bounds:
+) -> Trace:
     frameworks.require("onnxscript", "exporting to ONNX", "export")
+    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for _, axes in inputs.values())
     if isinstance(model, torch.nn.Module):
-        model = _with_keywords_named(model, keywords)
-    try:
-        with _without_noise():
-            program = torch.onnx.export(
-                model,
-                tuple(arguments),
-                kwargs=keywords,
-                input_names=list(inputs),
-                output_names=list(outputs),
-                dynamic_shapes=_dynamic_shapes(model, arguments, keywords, inputs),
-                opset_version=opset,
-                dynamo=True,
-                verbose=False,
-            )
-    except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:  # the outer errors only say which step failed
-            cause = cause.__cause__
-        raise ExportError(
-            f"PyTorch cannot export the model: {type(cause).__name__}: {gist(cause)}"
-        ) from error
-    assert program is not None
+        refuse_scripts(model)
+        tensors = [tensor for tensor, _ in inputs.values()]
+        model, arguments, keywords = _flat(model, (arguments, keywords), tensors), tensors, {}
+    elif any(shapes):
+        raise ExportError("a program's dynamic axes were fixed when it was made. Leave dynamic_axes out.")
+    attempt = partial(
+        torch.onnx.export,
+        model,
+        tuple(arguments),
+        kwargs=keywords,
+        input_names=list(inputs),
+        output_names=list(outputs),
+        dynamic_shapes=shapes if any(shapes) else None,
+        opset_version=opset,
+        dynamo=True,
+        verbose=False,
+    )
+    with _without_noise(), _recurrence_as_loops():
+        program, notes = _with_remedies(attempt)
     # PyTorch 2.13 only logs a failed conversion, and keeps its own opset.
     if opset is not None and (written := program.model.opset_imports[""]) != opset:
         raise ExportError(f"PyTorch cannot convert the model to opset {opset}. It can write opset {written}.")
     names = _name_axes(program.model.graph, inputs)
+    for value, axes in zip(program.model.graph.outputs, outputs.values(), strict=False):
+        for axis, name in axes.items() if value.shape is not None else ():
+            value.shape[axis] = name
     # PyTorch 2.13 lets an input or output take a name, such as "sum", that a value inside already has.
     frameworks.require("onnx_ir.passes.common", "exporting to ONNX", "export").NameFixPass()(program.model)
     program.save(path)
     ranges = program.exported_program.range_constraints if program.exported_program else {}
-    return {
+    bounds = {
         names[str(symbol)]: (int(span.lower), int(span.upper) if span.upper < 2**31 else None)
         for symbol, span in ranges.items()
         if str(symbol) in names
     }
+    return Trace(bounds, notes)
 
 
-def _with_keywords_named(module: torch.nn.Module, keywords: dict[str, Any]) -> torch.nn.Module:
-    """PyTorch 2.13 fails on dynamic axes if an argument lands in **kwargs, so a stand-in declares each."""
-    signature = inspect.signature(module.forward)
-    named = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
-    extra = [name for name in keywords if name not in {each.name for each in named}]
-    if not extra:
-        return module
-    stand_in = copy.copy(module)
-    forward: Any = partial(vars(module).get("forward") or MethodType(type(module).forward, stand_in))
-    declared = (inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in extra)
-    forward.__signature__ = signature.replace(parameters=[*named, *declared])
-    stand_in.forward = forward
-    return stand_in
+def _flat(module: torch.nn.Module, call: tuple[list[Any], dict[str, Any]], tensors: list[Any]) -> torch.nn.Module:
+    """The module from tensors to tensors, as PyTorch 2.13 takes only the classes that were registered with it."""
+    positions = {id(tensor): position for position, tensor in enumerate(tensors)}
+
+    def forward(inner: torch.nn.Module, *given: Any) -> tuple[Any, ...]:
+        arguments, keywords = nesting.rebuilt(
+            call, lambda _, leaf: given[positions[id(leaf)]] if id(leaf) in positions else leaf
+        )
+        return tuple(nesting.tensors(inner(*arguments, **keywords)).values())
+
+    return with_forward(module, forward, [f"tensor_{position}" for position in range(len(tensors))])
+
+
+def _with_remedies(attempt: Callable[..., Any]) -> tuple[Any, tuple[str, ...]]:
+    """The program, and a note on each failure that was got around."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.onnx._internal.exporter._errors import ConversionError
+
+    notes: list[str] = []
+    plain_attention, optimize = False, True
+    while True:
+        try:
+            with sdpa_kernel(SDPBackend.MATH) if plain_attention else nullcontext():
+                return attempt(optimize=optimize), tuple(notes)
+        except Exception as error:
+            cause: BaseException = error
+            while cause.__cause__ is not None:  # the outer errors only say which step failed
+                cause = cause.__cause__
+            failure = f"{type(cause).__name__}: {gist(cause)}"
+            # In PyTorch 2.13 fused attention has other strides when decomposed, and a view of it then fails.
+            if isinstance(error, ConversionError) and "view" in failure and not plain_attention:
+                plain_attention, remedy = True, "with the math kernel for attention"
+            elif optimize and not isinstance(error, torch.onnx.OnnxExporterError):  # which all other steps raise
+                optimize, remedy = False, "without its graph optimizer"
+            else:
+                raise ExportError(" ".join([f"PyTorch cannot export the model: {failure}", *notes])) from error
+            notes.append(f"PyTorch's exporter failed ({failure}), so it was run again {remedy}.")
 
 
 def _name_axes(graph: Any, inputs: Mapping[str, tuple[Any, Axes]]) -> dict[str, str]:
@@ -113,16 +161,3 @@ def _name_axes(graph: Any, inputs: Mapping[str, tuple[Any, Axes]]) -> dict[str, 
                 if isinstance(symbol := getattr(length, "value", None), str):
                     shape[axis] = names.get(symbol) or re.sub(r"\w+", lambda s: names.get(s[0], s[0]), symbol)
     return names
-
-
-def _dynamic_shapes(
-    model: Any, arguments: list[Any], keywords: dict[str, Any], inputs: Mapping[str, tuple[Any, Axes]]
-) -> Any:
-    if not any(axes for _, axes in inputs.values()):
-        return None
-    if not isinstance(model, torch.nn.Module):
-        raise ValueError("a program's dynamic axes were fixed when it was made. Leave dynamic_axes out.")
-    shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
-    for tensor, axes in inputs.values():
-        shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
-    return shapes.dynamic_shapes(model, tuple(arguments), keywords)
