@@ -4,11 +4,12 @@ import logging
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tensorway.adapters.torch.stand_ins import refuse_scripts, with_forward
 from tensorway.core import frameworks
@@ -50,11 +51,19 @@ def _recurrence_as_loops() -> Iterator[None]:
             operator._dispatch_cache.clear()
 
     try:
-        with _patches.register_lstm_while_loop_decomposition(), _patches.register_gru_while_loop_decomposition():
+        with (
+            _patches.register_lstm_while_loop_decomposition(),
+            _patches.register_gru_while_loop_decomposition(),
+        ):
             forget()
             yield
     finally:
         forget()
+
+
+def math_attention() -> Any:
+    """In PyTorch 2.13 fused attention has other strides once decomposed, so a view of it may fail."""
+    return sdpa_kernel(SDPBackend.MATH)
 
 
 def export(
@@ -84,10 +93,22 @@ def export(
         dynamic_shapes=shapes if any(shapes) else None,
         opset_version=opset,
         dynamo=True,
+        optimize=False,
         verbose=False,
     )
-    with _without_noise(), _recurrence_as_loops():
-        program, notes = _with_remedies(attempt)
+    with _without_noise(), _recurrence_as_loops(), ExitStack() as cleanup:
+        program, notes = _with_remedies(attempt, cleanup)
+        return Trace(_save(program, inputs, outputs, opset, path), notes)
+
+
+def _save(
+    program: Any,
+    inputs: Mapping[str, tuple[Any, Axes]],
+    outputs: Mapping[str, Axes],
+    opset: int | None,
+    path: str,
+) -> dict[str, tuple[int, int | None]]:
+    """Gives the range of each named axis."""
     # PyTorch 2.13 only logs a failed conversion, and keeps its own opset.
     if opset is not None and (written := program.model.opset_imports[""]) != opset:
         raise ExportError(f"PyTorch cannot convert the model to opset {opset}. It can write opset {written}.")
@@ -99,16 +120,17 @@ def export(
     frameworks.require("onnx_ir.passes.common", "exporting to ONNX", "export").NameFixPass()(program.model)
     program.save(path)
     ranges = program.exported_program.range_constraints if program.exported_program else {}
-    bounds = {
+    return {
         names[str(symbol)]: (int(span.lower), int(span.upper) if span.upper < 2**31 else None)
         for symbol, span in ranges.items()
         if str(symbol) in names
     }
-    return Trace(bounds, notes)
 
 
-def _flat(module: torch.nn.Module, call: tuple[list[Any], dict[str, Any]], tensors: list[Any]) -> torch.nn.Module:
-    """The module from tensors to tensors, as PyTorch 2.13 takes only the classes that were registered with it."""
+def _flat(
+    module: torch.nn.Module, call: tuple[list[Any], dict[str, Any]], tensors: list[Any]
+) -> torch.nn.Module:
+    """The module from tensors to tensors, as PyTorch 2.13 takes only classes that it knows."""
     positions = {id(tensor): position for position, tensor in enumerate(tensors)}
 
     def forward(inner: torch.nn.Module, *given: Any) -> tuple[Any, ...]:
@@ -120,30 +142,46 @@ def _flat(module: torch.nn.Module, call: tuple[list[Any], dict[str, Any]], tenso
     return with_forward(module, forward, [f"tensor_{position}" for position in range(len(tensors))])
 
 
-def _with_remedies(attempt: Callable[..., Any]) -> tuple[Any, tuple[str, ...]]:
-    """The program, and a note on each failure that was got around."""
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-    from torch.onnx._internal.exporter._errors import ConversionError
-
+def _with_remedies(attempt: Callable[[], Any], cleanup: ExitStack) -> tuple[Any, tuple[str, ...]]:
+    """The optimized program, and a note on each failure that was got around."""
     notes: list[str] = []
     plain_attention, optimize = False, True
     while True:
+        program = None
         try:
-            with sdpa_kernel(SDPBackend.MATH) if plain_attention else nullcontext():
-                return attempt(optimize=optimize), tuple(notes)
+            with math_attention() if plain_attention else nullcontext():
+                program = attempt()
+            if optimize:
+                cleanup.enter_context(_releasing_weights(program.model.graph))
+                program.optimize()
+            return program, tuple(notes)
         except Exception as error:
             cause: BaseException = error
             while cause.__cause__ is not None:  # the outer errors only say which step failed
                 cause = cause.__cause__
             failure = f"{type(cause).__name__}: {gist(cause)}"
-            # In PyTorch 2.13 fused attention has other strides when decomposed, and a view of it then fails.
-            if isinstance(error, ConversionError) and "view" in failure and not plain_attention:
-                plain_attention, remedy = True, "with the math kernel for attention"
-            elif optimize and not isinstance(error, torch.onnx.OnnxExporterError):  # which all other steps raise
+            if program is not None:
                 optimize, remedy = False, "without its graph optimizer"
+            elif "Cannot view" in failure and not plain_attention:
+                plain_attention, remedy = True, "with the math kernel for attention"
             else:
-                raise ExportError(" ".join([f"PyTorch cannot export the model: {failure}", *notes])) from error
+                raise ExportError(
+                    " ".join([f"PyTorch cannot export the model: {failure}", *notes])
+                ) from error
             notes.append(f"PyTorch's exporter failed ({failure}), so it was run again {remedy}.")
+
+
+@contextmanager
+def _releasing_weights(graph: Any) -> Iterator[None]:
+    """The optimizer's rules in onnxscript 0.7 are global, and keep the last graph that they saw."""
+    weights = list(graph.initializers.values())
+    for node in graph.all_nodes():
+        node.meta.clear()  # it leads to the traced module
+    try:
+        yield
+    finally:
+        for value in (*weights, *graph.initializers.values()):
+            value.const_value = None
 
 
 def _name_axes(graph: Any, inputs: Mapping[str, tuple[Any, Axes]]) -> dict[str, str]:

@@ -97,7 +97,9 @@ def _absence(arguments: object) -> Exception:
 
 def without_weights(module: torch.nn.Module) -> torch.nn.Module:
     """A deep copy in evaluation mode, less the parameters, and less the hooks, which an export contains."""
-    memo: dict[int, Any] = {id(each): AbsentWeight.like(each, path) for path, each in module.named_parameters()}
+    memo: dict[int, Any] = {
+        id(each): AbsentWeight.like(each, path) for path, each in module.named_parameters()
+    }
     memo |= {id(part): object.__new__(type(part)) for part in module.modules()}
     for path, part in module.named_modules():
         state = _call_state() | {"training": False}

@@ -58,7 +58,9 @@ def _no_mask_means_ones(workshop: Workshop, module: Any, example: Arguments) -> 
     return agree(workshop, module, lambda it: it(**bare), lambda it: it(**bare, attention_mask=ones))
 
 
-def whole(name: str, module: Any, given: Arguments, axes: object, workshop: Workshop) -> tuple[Forward, Arguments]:
+def whole(
+    name: str, module: Any, given: Arguments, axes: object, workshop: Workshop
+) -> tuple[Forward, Arguments]:
     """The new `forward` of a module that is one graph, and the example that it was exported with."""
     conventions, example = Conventions(module), dict(given)
     drops_mask = fills_mask = False
@@ -81,7 +83,11 @@ def whole(name: str, module: Any, given: Arguments, axes: object, workshop: Work
         given, return_dict = conventions.read(arguments)
         if drops_mask:
             given.pop("attention_mask", None)
-        elif fills_mask and "attention_mask" not in given and hasattr(ids := given.get("input_ids"), "new_ones"):
+        elif (
+            fills_mask
+            and "attention_mask" not in given
+            and hasattr(ids := given.get("input_ids"), "new_ones")
+        ):
             given["attention_mask"] = ids.new_ones(ids.shape, dtype=mask_dtype)
         result = part(given)
         return result.to_tuple() if not return_dict and isinstance(result, ModelOutput) else result

@@ -3,7 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
+from transformers.cache_utils import (
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    EncoderDecoderCache,
+)
 
 from tensorway.core.errors import ExportError, InputError, type_name
 
@@ -24,7 +29,11 @@ def halves(cache: Any) -> tuple[Any, Any]:
 def require_exportable(cache: Any) -> None:
     """For the cache that the original model made."""
     for half in halves(cache)[: 1 + isinstance(cache, EncoderDecoderCache)]:
-        odd = [each for each in half.layers if type(each) not in _GROWING] if type(half) is DynamicCache else [half]
+        odd = (
+            [each for each in half.layers if type(each) not in _GROWING]
+            if type(half) is DynamicCache
+            else [half]
+        )
         if odd:
             raise ExportError(
                 f"bridge handles a cache of keys and values, and this model's is a {type_name(odd[0])}"
@@ -42,7 +51,7 @@ def read(half: Any) -> list[Any]:
             raise InputError(f"argument 'cache': the export cannot take a {type_name(layer)}")
         if length := layer.get_seq_length():
             if layer.is_sliding and length != layer.keys.shape[-2]:
-                raise InputError("argument 'cache' has dropped the tokens before its window, which the export needs")
+                raise InputError("argument 'cache' has dropped tokens that the export needs")
             tensors += (layer.keys, layer.values)
     return tensors
 

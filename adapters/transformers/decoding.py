@@ -8,11 +8,14 @@ from typing import Any
 
 from tensorway.adapters.transformers import caches
 from tensorway.adapters.transformers.arguments import Conventions, agree, ignores_mask, whole
-from tensorway.core.errors import ArgumentError, ExportError, InputError
+from tensorway.core.errors import ArgumentError, ExportError, InputError, ModelError
 from tensorway.core.models.bridging import Arguments, Forward, Plan, Workshop
 
 _BATCH, _PAST, _NEW = 2, 4, 3
 """The lengths that are traced. The caller's prompt gives only the tokens."""
+
+_LARGEST_TABLE = 2048
+"""A cache longer than this is not made just to learn whether the model accepts it."""
 
 _EDGES = ({"past": 0}, {"batch": 1, "seq": 1}, {"batch": 1, "seq": 1, "past": 0}, {"seq": 1, "past": 1})
 
@@ -31,7 +34,9 @@ def _tiled(tensor: Any, rows: int, columns: int | None = None) -> Any:
 
 
 def _flat(prefix: str, tensors: list[Any]) -> dict[str, Any]:
-    return {f"{prefix}_{index // 2}_{('key', 'value')[index % 2]}": each for index, each in enumerate(tensors)}
+    return {
+        f"{prefix}_{index // 2}_{('key', 'value')[index % 2]}": each for index, each in enumerate(tensors)
+    }
 
 
 class Decoder:
@@ -47,6 +52,8 @@ class Decoder:
         self.takes = self.conventions.parameters & {self.mask, self.positions, "logits_to_keep"}
         self.usual_positions: Callable[[Any, int], Any] | None = None
         """What the model takes for the positions if it is given none."""
+        self.table: int | None = None
+        """The number of positions, if the model fails beyond them. OpenVINO 2026.5 would read zeros there."""
         self.empty: dict[str, Any] = {}
         self.present: list[str] = []
         self.cross: list[str] = []
@@ -108,6 +115,12 @@ class Decoder:
                 given[self.positions] = self.usual_positions(mask, length)
             elif positions is not None and len(positions) == 1 < batch:
                 given[self.positions] = _tiled(positions, batch)
+        if self.table and past + length > self.table:
+            last = int(given[self.positions].max()) if self.positions in given else past + length - 1
+            if last >= self.table:
+                raise InputError(
+                    f"the model has {self.table} positions, and the call reaches position {last}"
+                )
         if "logits_to_keep" in self.takes and isinstance(keep := given.get("logits_to_keep", 0), int):
             given["logits_to_keep"] = ids.new_tensor(range(length)[-keep:])
 
@@ -121,7 +134,9 @@ class Decoder:
             encoded = self.encode(inputs | flags | {"attention_mask": mask, "return_dict": True})
         given["source"] = source = encoded[0]
         if self.masks_source:
-            given["attention_mask"] = source.new_ones(source.shape[:2]).long() if mask is None else mask.long()
+            given["attention_mask"] = (
+                source.new_ones(source.shape[:2]).long() if mask is None else mask.long()
+            )
         held = caches.read(half)
         if len(held) not in (0, len(self.cross)):
             raise InputError("argument 'cache' was made by another kind of model")
@@ -129,14 +144,20 @@ class Decoder:
         given.update(zip(self.cross, cross, strict=True))
         fields = {"encoder_last_hidden_state": source}
         if hasattr(encoded, "keys"):
-            fields |= {f"encoder_{name}": encoded[name] for name in ("hidden_states", "attentions") if name in encoded}
+            fields |= {
+                f"encoder_{name}": encoded[name]
+                for name in ("hidden_states", "attentions")
+                if name in encoded
+            }
         return fields, [] if held else cross
 
 
 def plan(module: Any, given: Arguments, axes: object, workshop: Workshop) -> Plan:
     decoder = Decoder(module)
     if "cache" not in decoder.conventions.parameters:
-        raise ExportError("bridge handles a cache of keys and values, and this model's forward takes no cache")
+        raise ExportError(
+            "bridge handles a cache of keys and values, and this model's forward takes no cache"
+        )
     given.pop("use_cache", None)
     for name in (decoder.mask, decoder.positions, "logits_to_keep"):  # these are always inputs
         given.pop(name, None)
@@ -163,9 +184,13 @@ def _per_token(given: Arguments, fixed: Arguments) -> Arguments:
     tensors = {name: value for name, value in given.items() if name not in fixed}
     ids = tensors.get("input_ids")
     if ids is None or ids.ndim != 2 or not ids.numel():
-        raise ArgumentError("the example needs 'input_ids' of shape [batch, tokens], as a tokenizer gives them")
+        raise ArgumentError(
+            "the example needs 'input_ids' of shape [batch, tokens], as a tokenizer gives them"
+        )
     if others := [name for name, each in tensors.items() if each.shape != ids.shape]:
-        raise ExportError(f"bridge handles decoders of text alone, and {others[0]!r} is not one value per token")
+        raise ExportError(
+            f"bridge handles decoders of text alone, and {others[0]!r} is not one value per token"
+        )
     return tensors | {"input_ids": ids.long()}
 
 
@@ -174,7 +199,9 @@ def _some_tokens(module: Any, like: Any) -> Any:
     return like.new_ones((1, _PAST + _NEW)).long().cumsum(-1).mul(7) % vocabulary
 
 
-def _prepare_source(decoder: Decoder, module: Any, inputs: Arguments, fixed: Arguments, workshop: Workshop) -> Arguments:
+def _prepare_source(
+    decoder: Decoder, module: Any, inputs: Arguments, fixed: Arguments, workshop: Workshop
+) -> Arguments:
     """Exports cross-attention's projections, and gives the step's inputs that come from the encoder."""
     encoded = workshop.run(module, lambda it: it.get_encoder()(**inputs, return_dict=True))
     encoder_type, source, ids = type(encoded), encoded[0], decoder.ids
@@ -184,11 +211,18 @@ def _prepare_source(decoder: Decoder, module: Any, inputs: Arguments, fixed: Arg
     def project(model: Any, source: Any) -> list[Any]:
         # The exporter drops the rest of the decoder, as no output depends on it.
         cache, tokens = caches.new(True), source.new_zeros((source.shape[0], 2)).long()
-        model(**{ids: tokens}, encoder_outputs=encoder_type(last_hidden_state=source), cache=cache, use_cache=True)
+        model(
+            **{ids: tokens},
+            encoder_outputs=encoder_type(last_hidden_state=source),
+            cache=cache,
+            use_cache=True,
+        )
         return caches.held(cache.cross_attention_cache)
 
     call = {ids: _tiled(_some_tokens(module, source), _BATCH), "encoder_outputs": encoded}
-    caches.require_exportable(workshop.run(module, lambda it: it(**call, use_cache=True, return_dict=True)).cache)
+    caches.require_exportable(
+        workshop.run(module, lambda it: it(**call, use_cache=True, return_dict=True)).cache
+    )
     cross = _flat("cross", workshop.run(module, lambda it: project(it, source)))
     decoder.cross = list(cross)
     decoder.project = workshop.export("cross", module, {"source": source}, {0: "batch", 1: "source"}, project)
@@ -204,7 +238,9 @@ def _call(decoder: Decoder, model: Any, arguments: Arguments) -> Any:
     given = {name: value for name, value in arguments.items() if name not in (*decoder.empty, *decoder.cross)}
     if "cache" not in given:
         given["cache"] = cache = caches.new(decoder.has_encoder)
-        caches.write(caches.halves(cache)[0], [arguments[name] for name in decoder.empty if name in arguments])
+        caches.write(
+            caches.halves(cache)[0], [arguments[name] for name in decoder.empty if name in arguments]
+        )
         if decoder.has_encoder:
             caches.write_cross(cache, [arguments[name] for name in decoder.cross])
     if decoder.has_encoder:
@@ -223,7 +259,9 @@ def _export_step(
     first = run(start)
     past = _flat("past", caches.held(caches.halves(first.cache)[0]))
     decoder.result_type = type(first)
-    decoder.empty = {name: each.new_empty((*each.shape[:-2], 0, each.shape[-1])) for name, each in past.items()}
+    decoder.empty = {
+        name: each.new_empty((*each.shape[:-2], 0, each.shape[-1])) for name, each in past.items()
+    }
     decoder.present = list(_flat("present", list(past.values())))
 
     ones = tokens[decoder.ids].new_ones((_BATCH, _PAST + _NEW))
@@ -237,8 +275,13 @@ def _export_step(
             if agree(workshop, module, *calls):
                 decoder.usual_positions = rule
                 break
-    optional = {decoder.mask: ones, decoder.positions: _counted(ones, _NEW), "logits_to_keep": ones.new_tensor([0, -1])}
+    optional = {
+        decoder.mask: ones,
+        decoder.positions: _counted(ones, _NEW),
+        "logits_to_keep": ones.new_tensor([0, -1]),
+    }
     example |= {name: value for name, value in optional.items() if name in decoder.takes} | context | past
+    decoder.table = _position_table(decoder, module, example | fixed, workshop)
     axes |= dict.fromkeys(("source", "attention_mask"), ("batch", "source"))
     axes |= {decoder.mask: ("batch", "past+seq"), "logits_to_keep": ("kept",)}
     dynamic = {name: dict(enumerate(labels)) for name, labels in axes.items() if name in example}
@@ -248,11 +291,31 @@ def _export_step(
     def step(model: Any, **arguments: Any) -> dict[str, Any]:
         result = _call(decoder, model, arguments)
         present = caches.held(caches.halves(result.cache)[0])
-        fields = {name: each for name, each in result.items() if name != "cache" and not name.startswith("encoder_")}
+        fields = {
+            name: each for name, each in result.items() if name != "cache" and not name.startswith("encoder_")
+        }
         return fields | dict(zip(decoder.present, present, strict=True))
 
     edges = [each | {"kept": 1} if "logits_to_keep" in example else each for each in _EDGES]
     return workshop.export("", module, example | fixed, dynamic, step, edges)
+
+
+def _position_table(decoder: Decoder, module: Any, example: Arguments, workshop: Workshop) -> int | None:
+    size: int = getattr(module.config.get_text_config(decoder=True), "max_position_embeddings", None) or 0
+    if decoder.positions in example:
+        beyond = {decoder.positions: example[decoder.positions] + size}
+    elif 0 < size <= _LARGEST_TABLE:
+        shapes = {name: (*each.shape[:-2], size, each.shape[-1]) for name, each in decoder.empty.items()}
+        beyond = {name: example[name].new_zeros(shape) for name, shape in shapes.items()} | {
+            decoder.mask: None
+        }
+    else:
+        return None
+    try:
+        workshop.run(module, lambda it: _call(decoder, it, example | beyond))
+    except ModelError:
+        return size
+    return None
 
 
 def _left_padded(ones: Any) -> Any:

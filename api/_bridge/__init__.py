@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from tensorway._bridge import saved
 from tensorway._bridge.part import Binder, BridgedForward
-from tensorway._bridge.workshop import ExportingWorkshop, Workshop, adapter
+from tensorway._bridge.workshop import ExportingWorkshop, Workshop
 from tensorway._compare import calls, compare
 from tensorway._compare.difference import Tolerance
 from tensorway._convert import convert
@@ -68,7 +68,7 @@ def bridge(
     if runtime == "torch":
         raise ArgumentError("the runtime must be one that runs ONNX, such as 'ort' or 'openvino'")
     runtimes.runtime(runtime)  # if it is missing, say so before the export takes its time
-    adapter("torch").refuse_scripts(module)
+    frameworks.bridge("torch").refuse_scripts(module)
     original: Any = module
     model = model_of(module, example_inputs)
     arguments = nesting.rebuilt(
@@ -80,7 +80,10 @@ def bridge(
 
     if path is None:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            return cast(Module, build(ExportingWorkshop(Path(folder, "model.onnx"), model.device, load, tolerance, None)))
+            return cast(
+                Module,
+                build(ExportingWorkshop(Path(folder, "model.onnx"), model.device, load, tolerance, None)),
+            )
     file, weights = saved.main_file(path), saved.fingerprint(original.state_dict())
     if file.is_file() and file.stat().st_size:
         try:
@@ -95,14 +98,21 @@ def bridge(
 
 
 def _build(module: Any, arguments: Arguments, axes: object, tolerance: Tolerance, workshop: Workshop) -> Any:
-    library = next((each for each in frameworks.BRIDGES if each != "torch" and each in frameworks.packages_of(module)), None)
-    plan: Plan = (adapter(library).plan if library else _plan)(module, arguments, axes, workshop)
-    stand_in = adapter("torch").without_weights(module)
+    library = next(
+        (each for each in frameworks.BRIDGES if each != "torch" and each in frameworks.packages_of(module)),
+        None,
+    )
+    plan: Plan = (frameworks.bridge(library).plan if library else _plan)(module, arguments, axes, workshop)
+    stand_in = frameworks.bridge("torch").without_weights(module)
     for path, forward in plan.forwards.items():
-        vars(stand_in.get_submodule(path))["forward"] = BridgedForward(module.get_submodule(path).forward, forward)
+        vars(stand_in.get_submodule(path))["forward"] = BridgedForward(
+            module.get_submodule(path).forward, forward
+        )
     parts = dict(workshop.models)
     notes = (
-        f"{name}: {note}" if name else note for name, record in workshop.records.items() for note in record["notes"]
+        f"{name}: {note}" if name else note
+        for name, record in workshop.records.items()
+        for note in record["notes"]
     )
     vars(stand_in)["bridged"] = Bridged(parts.pop(""), parts, tuple(notes))
 

@@ -40,10 +40,13 @@ class Part:
         for name, axis, limit in self._limits:
             if len(shape := getattr(feeds[name], "shape", ())) > axis and shape[axis] > limit:
                 raise InputError(
-                    f"input {name!r} has length {shape[axis]} on axis {axis}, and the export holds up to {limit}"
+                    f"input {name!r} has length {shape[axis]} on axis {axis}, "
+                    f"and the export holds up to {limit}"
                 )
         outputs, positions = self._model(**feeds).values(), self._positions
-        return nesting.rebuilt(self._result, lambda name, leaf: outputs[positions[name]] if name in positions else leaf)
+        return nesting.rebuilt(
+            self._result, lambda name, leaf: outputs[positions[name]] if name in positions else leaf
+        )
 
     def _tensors(self, leaves: dict[str, Any]) -> dict[str, Any]:
         for name, leaf in leaves.items():
@@ -116,7 +119,8 @@ def _is_default(value: object, default: object) -> bool:
         return value is default
     ours, theirs = nesting.leaves(value), nesting.leaves(default)
     return ours.keys() == theirs.keys() and all(
-        not nesting.is_tensor(leaf) and nesting.same_constant(leaf, theirs[name]) for name, leaf in ours.items()
+        not nesting.is_tensor(leaf) and nesting.same_constant(leaf, theirs[name])
+        for name, leaf in ours.items()
     )
 
 

@@ -24,7 +24,9 @@ def main_file(path: PathLike) -> Path:
     try:
         given.mkdir(exist_ok=True)
     except OSError as error:
-        raise FileError(f"path must end in .onnx or be a folder, and {str(given)!r} cannot: {gist(error)}") from error
+        raise FileError(
+            f"path must end in .onnx or be a folder, and {str(given)!r} cannot: {gist(error)}"
+        ) from error
     return given / "model.onnx"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -25,10 +24,6 @@ from tensorway.core.models.bridging import Arguments, Forward
 from tensorway.core.types.device import Device
 
 
-def adapter(package: str) -> Any:
-    return importlib.import_module(frameworks.BRIDGES[package])
-
-
 class Workshop:
     """Loads the graphs that `records` describes from beside `file`."""
 
@@ -41,7 +36,7 @@ class Workshop:
 
     def run(self, module: Any, function: Callable[[Any], Any]) -> Any:
         results = []  # Model would turn the result into its own Outputs
-        stand_in = adapter("torch").with_forward(module, lambda it: results.append(function(it)))
+        stand_in = frameworks.bridge("torch").with_forward(module, lambda it: results.append(function(it)))
         calls.call(Model(stand_in, device=self._device), {})
         return results[0]
 
@@ -55,7 +50,9 @@ class Workshop:
         lengths: Sequence[Mapping[str, int]] = (),
     ) -> Forward:
         if function is not None:
-            module = adapter("torch").with_forward(module, _by_name(function, list(arguments)), arguments)
+            module = frameworks.bridge("torch").with_forward(
+                module, _by_name(function, list(arguments)), arguments
+            )
         example = Example(Model(module, device=self._device), arguments)
         given = example.arguments(example.tensors)
         result = self.run(module, lambda it: Binder(module.forward).call(it, given))
@@ -91,7 +88,12 @@ class ExportingWorkshop(Workshop):
     """Writes each graph beside `file` first. One that fails its check is kept beside `meant`."""
 
     def __init__(
-        self, file: Path, device: Device, load: Callable[[Path], Model], tolerance: Tolerance, meant: Path | None
+        self,
+        file: Path,
+        device: Device,
+        load: Callable[[Path], Model],
+        tolerance: Tolerance,
+        meant: Path | None,
     ) -> None:
         super().__init__(file, device, load, {})
         self._tolerance, self._meant = tolerance, meant
@@ -128,7 +130,9 @@ class ExportingWorkshop(Workshop):
         lengths: Sequence[Mapping[str, int]],
         is_last: bool,
     ) -> tuple[dict[str, int], list[str]]:
-        trace = write(example, dimensions, None, file)
+        # From the start, as a second attempt at each of T5's graphs takes minutes.
+        with frameworks.bridge("torch").math_attention():
+            trace = write(example, dimensions, None, file)
         meant = self._meant if is_last else None
         with kept_if_rejected(file, saved.graph_file(meant, name)) if meant else nullcontext():
             check = Check(example, dimensions, str(file), self._tolerance)
@@ -179,7 +183,9 @@ def _require_unchanged(before: Arguments, after: Arguments, result: object) -> N
 
     returned = set(map(id, nesting.tensors(result).values()))
     for name, value in after.items():
-        if outline(value) != outline(before[name]) and not returned >= set(map(id, nesting.tensors(value).values())):
+        if outline(value) != outline(before[name]) and not returned >= set(
+            map(id, nesting.tensors(value).values())
+        ):
             raise ExportError(
-                f"the module adds to its argument {name!r}, which an export cannot do. Return the new value too."
+                f"the module adds to its argument {name!r}, which an export cannot do. Return it too."
             )

@@ -50,7 +50,9 @@ class Dimensions:
         free = {label: length for label, length in self._lengths.items() if self._sum(label) is None}
         for label, length in self._lengths.items():
             if (value := self._length(label, free)) != length:
-                raise ArgumentError(f"{label!r} comes to {value} in the example, but its axis has length {length}")
+                raise ArgumentError(
+                    f"{label!r} comes to {value} in the example, but its axis has length {length}"
+                )
         return free
 
     def _sum(self, label: str) -> list[tuple[int, str | None]] | None:
@@ -103,7 +105,7 @@ class Dimensions:
         return iter(found.items())
 
     def _infer(self, others: Sequence[Tensors]) -> None:
-        """An axis is dynamic if the examples differ in it, and axes that agree in all of them share a label."""
+        """An axis is dynamic if the examples differ in it, and axes that always agree share a label."""
         groups: dict[tuple[int, ...], list[Place]] = {}
         for name, shape in self._example.shapes.items():
             for axis, length in enumerate(shape):
@@ -173,7 +175,9 @@ class Dimensions:
         stem = re.sub(r"\W", "_", f"{place[0].partition('.')[0]}_{place[1]}")
         choices = (*["batch"] * (place[1] == 0), stem)
         unused = (each for each in choices if each not in self._lengths)
-        return next(unused, None) or next(f"{stem}_{n}" for n in count(2) if f"{stem}_{n}" not in self._lengths)
+        return next(unused, None) or next(
+            f"{stem}_{n}" for n in count(2) if f"{stem}_{n}" not in self._lengths
+        )
 
 
 def _axes(key: object, value: object) -> dict[int, str | None]:

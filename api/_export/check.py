@@ -46,7 +46,9 @@ class Check:
     def run(self, trace: Trace, lengths: Mapping[str, list[int]], others: Sequence[Tensors] = ()) -> Report:
         example, free = self._example, self._dimensions.free
         if unknown := lengths.keys() - free.keys():
-            raise ArgumentError(f"check_lengths has {some(unknown)}, which is no dynamic dimension of its own")
+            raise ArgumentError(
+                f"check_lengths has {some(unknown)}, which is no dynamic dimension of its own"
+            )
         report = self._compare("on the example", example.tensors, example.results)
         if blank := all_nan(report):
             raise ExportError(
@@ -114,14 +116,20 @@ class Check:
     def _expected(self, tensors: Tensors) -> Tensors:
         results, constants = self._example.run(tensors)
         usual = self._example.constants
-        self.varying |= {name for name in usual if not nesting.same_constant(usual[name], constants.get(name))}
+        self.varying |= {
+            name for name in usual if not nesting.same_constant(usual[name], constants.get(name))
+        }
         return results
 
     def _compare(self, where: str, tensors: Tensors, expected: Tensors) -> Report:
         outputs, tolerance = self._example.outputs, self._tolerance
         if len(expected) != len(outputs):
-            raise ExportError(f"the module returns {len(expected)} tensors {where}, and the export {len(outputs)}")
-        inputs = {name: convert(each, "tensorway", device=self._export.device) for name, each in tensors.items()}
+            raise ExportError(
+                f"the module returns {len(expected)} tensors {where}, and the export {len(outputs)}"
+            )
+        inputs = {
+            name: convert(each, "tensorway", device=self._export.device) for name, each in tensors.items()
+        }
         try:
             found = dict(self._export.run(inputs))
         except (ModelError, InputError) as error:
@@ -130,7 +138,9 @@ class Check:
         report = compare(reference, found, None, tolerance.rtol, tolerance.atol)
         if not report.ok:
             report = self._with_layers(report, tensors)
-            failure = ExportError(f"the export differs from the module {where}, so it was not saved.\n{report}")
+            failure = ExportError(
+                f"the export differs from the module {where}, so it was not saved.\n{report}"
+            )
             failure.report = report
             raise failure
         self._check_declared(where, tensors, found)
@@ -138,7 +148,10 @@ class Check:
 
     def _check_declared(self, where: str, tensors: Tensors, found: Tensors) -> None:
         """Callers allocate by what a model declares, as `into=` does."""
-        symbols = {label: (tensors[name].shape[axis], name) for (name, axis), label in self._dimensions.labels.items()}
+        symbols = {
+            label: (tensors[name].shape[axis], name)
+            for (name, axis), label in self._dimensions.labels.items()
+        }
         for info in self._export.outputs:
             shape = tuple(found[info.name].shape)
             if info.shape and _native.misfit(info, shape, dict(symbols), True):

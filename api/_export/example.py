@@ -53,10 +53,12 @@ class Example:
             raise ArgumentError(f"{some(clash)} cannot name both an input and an output")
 
     def _on_device(self, own: Tensors) -> Tensors:
-        return {self._names[name]: convert(each, "torch", device=self.model.device) for name, each in own.items()}
+        return {
+            self._names[name]: convert(each, "torch", device=self.model.device) for name, each in own.items()
+        }
 
     def arguments(self, tensors: Tensors) -> dict[Any, Any]:
-        """The call around copies of these tensors. It shares nothing with the caller that a module could change.
+        """The call around copies of these tensors. A module cannot change the caller's through it.
 
         Each place also gets a tensor of its own, or the exporter would read one input in place of two.
         """
@@ -64,7 +66,9 @@ class Example:
         def fresh(name: str, leaf: Any) -> Any:
             return convert(tensors[self._names[name]], "torch", copy=True) if name in self._names else leaf
 
-        return dict(zip(self._arguments, nesting.rebuilt(named(self._arguments), fresh).values(), strict=True))
+        return dict(
+            zip(self._arguments, nesting.rebuilt(named(self._arguments), fresh).values(), strict=True)
+        )
 
     def run(self, tensors: Tensors) -> tuple[Tensors, dict[str, Any]]:
         """The tensors that the module returns, and the other values inside the objects that it returns."""

@@ -100,7 +100,9 @@ def _children(value: Any, depth: int) -> dict[Any, Any] | list[Any] | None:
     if kind in _PLAIN or _native.is_tensor(value):
         return None
     if depth > _native.MAX_DEPTH:
-        raise ArgumentError(f"the values are nested more than {_native.MAX_DEPTH} deep, or contain themselves")
+        raise ArgumentError(
+            f"the values are nested more than {_native.MAX_DEPTH} deep, or contain themselves"
+        )
     if kind is dict or kind is list:
         return value  # type: ignore[no-any-return]
     if _native.is_container(value):

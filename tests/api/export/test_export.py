@@ -10,6 +10,7 @@ from torch import nn
 
 import tensorway as tw
 
+from support.command import as_json, refusal
 from support.networks import image, network
 
 
@@ -93,6 +94,14 @@ def test_a_large_models_data_file_arrives_with_it(monkeypatch):
     assert sorted(os.listdir()) == ["m.onnx", "m.onnx.data"]
     assert [each.ok for each in tw.compare(module, "m.onnx", layers=True).layers] == [True]
 
+    wrong = nn.Sequential(nn.Linear(64, 64), Function(lambda x: x + torch.onnx.is_in_onnx_export()))
+    with pytest.raises(tw.ExportError, match=r"m\.rejected\.onnx"):
+        tw.export_onnx(wrong, torch.ones(1, 64), "m.onnx")
+    assert tw.compare(module, "m.onnx").ok
+    torch.testing.assert_close(
+        tw.Model("m.rejected.onnx")(torch.ones(1, 64))[0], wrong(torch.ones(1, 64)) + 1
+    )
+
 
 BRANCHES = Function(lambda x: x * 2 if x.shape[0] < 6 else x * 3)
 
@@ -111,7 +120,7 @@ def test_a_failed_export_or_check_leaves_the_old_file(module, words):
     Path("m.onnx").write_text("old")
     with pytest.raises(tw.ModelError, match=words):
         tw.export_onnx(module, torch.ones(4, 3), "m.onnx", dynamic_axes={0: "n"})
-    assert os.listdir() == ["m.onnx"]
+    assert set(os.listdir()) <= {"m.onnx", "m.rejected.onnx"}
     assert Path("m.onnx").read_text() == "old"
 
 
@@ -127,7 +136,8 @@ def test_a_failed_check_names_the_layer():
     with pytest.raises(tw.ModelError, match="First divergence: 1") as caught:
         tw.export_onnx(nn.Sequential(nn.Tanh(), two_faced, nn.Tanh()), torch.ones(2), "m.onnx")
     assert caught.value.report.first_divergence.name == "1"
-    assert os.listdir() == []
+    assert os.listdir() == ["m.rejected.onnx"]
+    assert str(caught.value).endswith("The rejected export is 'm.rejected.onnx'.")
 
 
 def test_a_program_is_checked_along_its_own_dynamic_axes():
@@ -147,6 +157,12 @@ def test_a_program_is_checked_along_its_own_dynamic_axes():
         ("m.onnx", {"dynamic_axes": {2: "n"}}, "no axis 2"),
         ("m.onnx", {"dynamic_axes": {0: "n", 1: "n"}}, "one length"),
         ("m.onnx", {"check_lengths": {"n": [3]}}, "no dynamic dimension"),
+        ("m.onnx", {"dynamic_axes": {0: "n", 1: "2*n"}}, "comes to 4 in the example"),
+        ("m.onnx", {"dynamic_axes": {"input": "n"}}, "or a list such as"),
+        ("m.onnx", {"dynamic_axes": {"output": [2]}}, "the output 'output' has shape"),
+        ("m.onnx", {"other_examples": [torch.ones(2)]}, "another dtype, rank"),
+        ("m.onnx", {"other_examples": torch.ones(2, 3)}, "a list of examples"),
+        ("m.onnx", {"check": False, "atol": 1}, "check=False leaves out"),
     ],
 )
 def test_arguments_that_do_not_fit_are_refused(path, keywords, words):
@@ -197,3 +213,120 @@ def test_an_unmatched_layer_before_a_divergence_is_named_as_a_suspect(tmp_path):
     report = tw.compare(module, tmp_path / "m.onnx", x, layers=True)
     assert report.first_divergence.suspects == ("step#2", "step")
     assert "or an unmatched layer before it" in str(report)
+
+
+class Memory:
+    """A cache of a class that PyTorch does not know."""
+
+    def __init__(self, *layers):
+        self.layers, self.owner, self.steps = list(layers), self, 0
+
+
+class Attend(nn.Module):
+    def forward(self, x, mask, memory):
+        memory.layers = [torch.cat([each, x], 1) for each in memory.layers]
+        memory.steps += 1
+        return {"y": (memory.layers[0] * mask).sum(1), "memory": memory}
+
+
+def attending(batch, past, seq):
+    memory = Memory(torch.rand(batch, past), torch.rand(batch, past))
+    return {"x": torch.rand(batch, seq), "mask": torch.rand(batch, past + seq), "memory": memory}
+
+
+def test_a_cache_of_any_class_is_exported_by_its_prefix_and_left_untouched():
+    inputs = attending(2, 4, 3)
+    layers, before = inputs["memory"].layers, [each.clone() for each in inputs["memory"].layers]
+    axes = {0: "batch", "x": {1: "seq"}, "mask": {1: "past+seq"}, "memory": {1: "past"}}
+    report = tw.export_onnx(Attend(), inputs, "m.onnx", dynamic_axes=axes, check_lengths={"batch": [2]})
+    assert set(report.notes) == {
+        "No other length of 'batch' was asked for, so none was tried.",
+        "Also checked at seq=6 and 2.",
+        "Also checked at past=8 and 3.",
+    }
+    assert (inputs["memory"].layers is layers, inputs["memory"].steps) == (True, 0)
+    torch.testing.assert_close(layers, before)
+
+    other = attending(3, 1, 5)
+    y, memory = tw.Model("m.onnx")(**other)
+    expected = Attend()(**other)
+    torch.testing.assert_close((y, memory["layers"]), (expected["y"], expected["memory"].layers))
+
+
+def test_examples_show_which_axes_are_dynamic_and_how_they_relate():
+    others = [attending(3, 5, 1), attending(2, 0, 4)]
+    report = tw.export_onnx(Attend(), attending(2, 4, 3), "m.onnx", other_examples=others)
+    assert report.notes[0] == "Also checked on 2 other examples."
+    declared = signature("m.onnx")
+    assert [declared[name] for name in ("x", "mask", "memory.layers.1")] == [
+        ["batch", "x_1"],
+        ["batch", "x_1+memory_1"],
+        ["batch", "memory_1"],
+    ]
+
+
+def test_axes_may_be_listed_and_outputs_named_as_in_pytorch():
+    module = Function(lambda a, b, c: (torch.cat([a + b, c]), c.sum(0)))
+    axes = {"input_0": [0], "input_1": [0], "input_2": [0], "output_0": {0: "rows"}}
+    tw.export_onnx(
+        module, (torch.ones(2, 4), torch.ones(2, 4), torch.ones(3, 4)), "m.onnx", dynamic_axes=axes
+    )
+    assert [shape[0] for shape in signature("m.onnx").values()] == ["batch", "batch", "input_2_0", "rows", 4]
+
+
+def test_an_output_whose_declared_shape_is_wrong_fails_the_check():
+    axes = {0: "n", "output": {0: "n"}}
+    with pytest.raises(tw.ExportError, match=r"declares output: float32\[n\], but gives the shape \[8\]"):
+        tw.export_onnx(Function(lambda x: x.repeat(2)), torch.ones(4), "m.onnx", dynamic_axes=axes)
+
+
+def test_an_lstm_declares_its_dynamic_time_axis_and_takes_its_state_nested():
+    lstm, state = nn.LSTM(4, 3, batch_first=True), (torch.rand(1, 2, 3), torch.rand(1, 2, 3))
+    tw.export_onnx(lstm, (torch.rand(2, 5, 4), state), "m.onnx", dynamic_axes={"input": {1: "time"}})
+    model, x, buffer = tw.Model("m.onnx"), torch.rand(2, 9, 4), torch.empty(2, 9, 3)
+    assert model.outputs[0].shape == (2, "time", 3)
+    y, (h, c) = model.run((x, state), into={"output_0": buffer})
+    assert y is buffer
+    torch.testing.assert_close((y, (h, c)), lstm(x, state))
+
+
+def test_a_failure_of_pytorchs_exporter_is_got_around_and_noted(monkeypatch):
+    def attend(x):  # as T5 does
+        heads = x.view(2, 5, 2, 4).transpose(1, 2)
+        mixed = nn.functional.scaled_dot_product_attention(
+            heads, heads, heads, x.new_zeros(1, 2, 5, 5) + bias
+        )
+        return mixed.transpose(1, 2).contiguous().reshape(2, 5, -1)
+
+    bias = torch.zeros(1, requires_grad=True)
+    monkeypatch.setattr(torch.onnx.ONNXProgram, "optimize", lambda self: 1 / 0)
+    attention, optimizer = tw.export_onnx(Function(attend), torch.rand(2, 5, 8), "m.onnx").notes
+    assert attention.endswith("again with the math kernel for attention.")
+    assert "ZeroDivisionError" in optimizer
+
+
+def test_the_check_can_be_left_out():
+    report = tw.export_onnx(BRANCHES, torch.ones(4, 3), "m.onnx", dynamic_axes={0: "n"}, check=False)
+    assert (report.notes, report.outputs) == (("The export was not checked.",), {})
+    assert tw.Model("m.onnx")(torch.ones(8, 3))[0].max() == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused_by_name():
+    script = torch.jit.trace(nn.ReLU(), torch.ones(2))
+    for module, words in ((script, "the module is"), (nn.Sequential(script), "'0' is")):
+        with pytest.raises(tw.ExportError, match=f"TorchScript, which {words}"):
+            tw.export_onnx(module, torch.ones(2), "m.onnx")
+
+
+def test_the_command_exports_a_trusted_program():
+    shapes = ({0: torch.export.Dim("n")},)
+    torch.export.save(
+        torch.export.export(nn.Linear(3, 2), (torch.ones(2, 3),), dynamic_shapes=shapes), "m.pt2"
+    )
+    assert "--trusted" in refusal("convert", "m.pt2", "m.onnx")
+    assert "--dtype is for tensor files" in refusal(
+        "convert", "m.pt2", "m.onnx", "--trusted", "--dtype", "float16"
+    )
+    assert as_json("convert", "m.pt2", "m.onnx", "--trusted")["notes"][0].endswith("=4 and 1.")
+    assert tw.compare(tw.Model("m.pt2", trusted=True), "m.onnx", torch.rand(5, 3)).ok
