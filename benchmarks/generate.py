@@ -50,7 +50,7 @@ def timed(function, times):
 
 
 def own_share(fast, generate):
-    """The seconds of a step that are inside `forward` but outside ONNX Runtime, and the seconds of a token."""
+    """The seconds of a step inside `forward` but outside ONNX Runtime, and the seconds of a token."""
     native, forwards, runs, whole = onnxruntime.capi._pybind_state.InferenceSession, [], [], []
     run, forward = native.run, fast.forward
     native.run, fast.forward = timed(run, runs), timed(forward, forwards)

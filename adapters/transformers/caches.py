@@ -57,7 +57,7 @@ def read(half: Any) -> list[Any]:
 
 
 def write(half: Any, tensors: Sequence[Any]) -> None:
-    """Each layer becomes a full one. The mask applies a sliding window, so that one graph serves all lengths."""
+    """Each layer becomes a full one. The mask applies a sliding window, so one graph serves all lengths."""
     layers = half.layers
     for index in range(len(tensors) // 2):
         if index == len(layers) or layers[index].is_sliding:

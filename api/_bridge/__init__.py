@@ -24,7 +24,7 @@ from tensorway.core import frameworks
 from tensorway.core.errors import ArgumentError, ExportError, ModelError, gist, type_name
 from tensorway.core.exchange import nesting
 from tensorway.core.models import runtimes
-from tensorway.core.models.bridging import Arguments, Plan
+from tensorway.core.models.bridging import Arguments, Plan, fresh
 
 Module = TypeVar("Module")
 
@@ -98,11 +98,7 @@ def bridge(
 
 
 def _build(module: Any, arguments: Arguments, axes: object, tolerance: Tolerance, workshop: Workshop) -> Any:
-    library = next(
-        (each for each in frameworks.BRIDGES if each != "torch" and each in frameworks.packages_of(module)),
-        None,
-    )
-    plan: Plan = (frameworks.bridge(library).plan if library else _plan)(module, arguments, axes, workshop)
+    plan = _plan(module, arguments, axes, workshop)
     stand_in = frameworks.bridge("torch").without_weights(module)
     for path, forward in plan.forwards.items():
         vars(stand_in.get_submodule(path))["forward"] = BridgedForward(
@@ -129,10 +125,8 @@ def _build(module: Any, arguments: Arguments, axes: object, tolerance: Tolerance
 
 
 def _plan(module: Any, arguments: Arguments, axes: object, workshop: Workshop) -> Plan:
-    binder = Binder(module.forward)
-
-    def trial(either: Any) -> Any:
-        fresh = nesting.rebuilt(arguments, lambda _, leaf: leaf.clone() if nesting.is_tensor(leaf) else leaf)
-        return binder.call(either, fresh)
-
-    return Plan({"": workshop.export("", module, arguments, axes)}, trial)
+    for library in (frameworks.BRIDGES.keys() - {"torch"}) & frameworks.packages_of(module):
+        if plan := frameworks.bridge(library).plan(module, arguments, axes, workshop):
+            return cast(Plan, plan)
+    binder, forward = Binder(module.forward), workshop.export("", module, arguments, axes)
+    return Plan({"": forward}, lambda either: binder.call(either, fresh(arguments)))

@@ -42,9 +42,9 @@ def fingerprint(state: Mapping[str, Any]) -> str:
     """Of a module's weights. A comparison on one example would miss a change to a token's embedding."""
     digest = hashlib.sha256()
     for name, weight in nesting.tensors(dict(state)).items():
-        tensor = as_tensor(weight)
+        tensor = as_tensor(weight, copy=True)  # to share the weight would stop PyTorch from resizing it
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
-        digest.update(convert(weight, "numpy", device="cpu").ravel().view("uint8"))
+        digest.update(convert(tensor, "numpy", device="cpu").ravel().view("uint8"))
     return digest.hexdigest()
 
 

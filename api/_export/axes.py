@@ -10,6 +10,7 @@ from typing import Any
 from tensorway._export.example import Example, Place, Tensors
 from tensorway._names import some
 from tensorway.core.errors import ArgumentError
+from tensorway.core.models.trace import Trace
 
 AxesOfOne = Mapping[int, str] | Sequence[int]
 DynamicAxes = Mapping[str, AxesOfOne] | Mapping[Any, Any] | AxesOfOne
@@ -68,6 +69,16 @@ class Dimensions:
         """Each dynamic axis's length, where these symbols differ from the example."""
         free = self.free | dict(lengths)
         return {place: self._length(label, free) for place, label in self.labels.items()}
+
+    def bounds(self, symbol: str, trace: Trace) -> tuple[int, int | None]:
+        """Its traced range, narrowed by that of each sum that it is part of."""
+        low, high = trace.bounds.get(symbol, (0, None))
+        for label, (_, top) in trace.bounds.items():
+            step = sum(times for times, name in self._sum(label) or () if name == symbol)
+            if top is not None and step > 0:
+                reach = self._lengths[symbol] + (top - self._lengths[label]) // step
+                high = reach if high is None else min(high, reach)
+        return low, high
 
     def of(self, name: str) -> dict[int, str]:
         return {axis: label for (holder, axis), label in self.labels.items() if holder == name}

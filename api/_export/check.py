@@ -58,7 +58,7 @@ class Check:
         for number, tensors in enumerate(others):
             self._compare(f"on other_examples[{number}]", tensors, self._expected(tensors))
         for symbol, length in free.items():
-            low, high = trace.bounds.get(symbol, (0, None))
+            low, high = self._dimensions.bounds(symbol, trace)
             # The module takes another branch outside the range that PyTorch found, or may.
             outside = [low - 1] * (low > 2) + ([high + 1] if high is not None and high < _LONGEST else [])
             above = [2 * length, length + 1] if length > 1 else [3, 2]

@@ -9,9 +9,10 @@ import numpy as np
 
 from tensorway._compare import calls
 from tensorway._compare.difference import as_array
-from tensorway._convert import as_tensor, convert
+from tensorway._convert import convert
 from tensorway._model import Model
 from tensorway._names import flatten, some
+from tensorway.core import _native
 from tensorway.core.errors import ArgumentError, ExportError, InputError, ModelError
 from tensorway.core.exchange import nesting
 
@@ -29,7 +30,11 @@ def model_of(module: object, inputs: object) -> Model:
     """A module runs on the device of its inputs, if any are not on the host."""
     if isinstance(module, Model):
         return module
-    devices = (as_tensor(each).device for each in nesting.tensors(inputs).values())
+    devices = (
+        _native.describe(each)[0].device
+        for each in nesting.tensors(inputs).values()
+        if _native.backend_of(each)
+    )
     return Model(module, device=next((each for each in devices if not each.on_host), "cpu"))
 
 
@@ -54,7 +59,8 @@ class Example:
 
     def _on_device(self, own: Tensors) -> Tensors:
         return {
-            self._names[name]: convert(each, "torch", device=self.model.device) for name, each in own.items()
+            self._names[name]: convert(each, "torch", copy=True, device=self.model.device)
+            for name, each in own.items()
         }
 
     def arguments(self, tensors: Tensors) -> dict[Any, Any]:
@@ -105,15 +111,18 @@ class Example:
         ours, theirs = nesting.leaves(named(self._arguments)), nesting.leaves(named(arguments))
         if odd := sorted(ours.keys() ^ theirs.keys()):
             raise ArgumentError(f"each example needs the same inputs, and only one of two has {some(odd)}")
+        given = self._on_device(
+            {name: theirs[name] for name in self._names if nesting.is_tensor(theirs[name])}
+        )
         for name, leaf in theirs.items():
             if name in self._names and nesting.is_tensor(leaf):
-                first, other = as_tensor(ours[name]), as_tensor(leaf)
+                first, other = self.tensors[self._names[name]], given[self._names[name]]
                 same = (first.dtype, first.ndim) == (other.dtype, other.ndim)
             else:
                 same = name not in self._names and nesting.same_constant(ours[name], leaf)
             if not same:
                 raise ArgumentError(f"{name!r} has another dtype, rank or constant value in another example")
-        return self._on_device({name: theirs[name] for name in self._names})
+        return given
 
 
 def _names(kind: str, given: Sequence[str] | None, defaults: list[str]) -> list[str]:

@@ -6,10 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from tensorway.core.exchange import nesting
+
 Arguments = dict[Any, Any]
 """A call's arguments by name, less those that equal their defaults. Those in `*args` go by position."""
 
 Forward = Callable[[Arguments], Any]
+
+
+def fresh(arguments: Arguments) -> Arguments:
+    """A copy for one call, which the module may change."""
+    copied: Arguments = nesting.rebuilt(
+        arguments, lambda _, leaf: leaf.clone() if nesting.is_tensor(leaf) else leaf
+    )
+    return copied
 
 
 class Workshop(Protocol):

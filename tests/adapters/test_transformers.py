@@ -120,6 +120,11 @@ def test_a_cache_of_another_kind_is_refused_by_name(transformers):
         tw.bridge(tiny(transformers, "AutoModelForCausalLM", "mamba"), EXAMPLE)
 
 
+def test_bfloat16_is_refused_before_the_export(transformers):
+    with pytest.raises(tw.ExportError, match=r"dtype=torch\.float32"):
+        tw.bridge(tiny(transformers, "AutoModelForCausalLM", "gpt2").bfloat16(), EXAMPLE)
+
+
 def test_export_onnx_takes_a_dynamic_cache_and_leaves_it_untouched(transformers, tmp_path):
     model = tiny(transformers, "AutoModelForCausalLM", "gpt2")
     cache, ids = model(**EXAMPLE).cache, torch.tensor([[8, 9]])

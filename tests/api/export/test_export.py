@@ -183,6 +183,15 @@ def test_an_export_is_checked_beyond_a_length_at_which_the_module_branches(tmp_p
     assert "The export holds only up to tokens=64." in report.notes
 
 
+def test_a_branch_on_a_sum_of_lengths_is_checked_too():
+    module = Function(
+        lambda a, b, both: a.sum() + b.sum() + both[:20].sum() * (2 if both.shape[0] > 20 else 1)
+    )
+    axes = {"input_0": {0: "a"}, "input_1": {0: "b"}, "input_2": {0: "a+b"}}
+    with pytest.raises(tw.ExportError, match="at a=18"):
+        tw.export_onnx(module, (torch.ones(2), torch.ones(3), torch.ones(5)), "m.onnx", dynamic_axes=axes)
+
+
 def test_a_padded_transformer_encoder_is_no_false_alarm(tmp_path):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
     inputs = {
