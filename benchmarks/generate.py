@@ -60,14 +60,19 @@ def own_share(fast, generate):
     return median(outer - inner for outer, inner in zip(forwards, runs, strict=True)), median(whole) / TOKENS
 
 
-def measure(model, prompt, folder, threads):
-    torch.set_num_threads(threads)
+def measure(model, prompt, folder, threads, apart):
+    """apart: as docs/bridge.md advises, so that neither library's idle threads slow the other."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    fast = tw.bridge(model, prompt, path=folder, options=options)
     session = onnxruntime.InferenceSession(Path(folder, "model.onnx"), options)
+    if apart:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+    fast = tw.bridge(model, prompt, path=folder, options=options)
 
     def generate(either):
+        torch.set_num_threads(1 if apart and either is fast else threads)
         return either.generate(**prompt, max_new_tokens=TOKENS, pad_token_id=0)[0].tolist()
 
     rivals = [
@@ -86,7 +91,7 @@ def measure(model, prompt, folder, threads):
     own, token = own_share(fast, rivals[0])
     speeds = (f"{TOKENS / each:.1f}" for each in (ours, pytorch, bare))
     return (
-        threads,
+        f"{threads}, kept apart" if apart else threads,
         *speeds,
         f"{ours / pytorch:.2f}×",
         f"{ours / bare:.2f}×",
@@ -101,7 +106,7 @@ def main():
     prompt = AutoTokenizer.from_pretrained(NAME)("The best way to learn a language is", return_tensors="pt")
     with tempfile.TemporaryDirectory() as temporary:
         folder = sys.argv[1] if len(sys.argv) > 1 else temporary
-        rows = [measure(model, prompt, folder, threads) for threads in (1, 2)]
+        rows = [measure(model, prompt, folder, *each) for each in ((1, False), (2, False), (2, True))]
     speeds = (f"{name}, tokens/s" for name in ("bridge", "PyTorch", "bare loop"))
     table(("threads", *speeds, "time to PyTorch's", "to the loop's", "our share of a token", "copies"), rows)
 

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tensorway.adapters.torch.stand_ins import refuse_scripts, with_forward
@@ -61,9 +62,15 @@ def _recurrence_as_loops() -> Iterator[None]:
         forget()
 
 
-def math_attention() -> Any:
+@contextmanager
+def math_attention() -> Iterator[None]:
     """In PyTorch 2.13 fused attention has other strides once decomposed, so a view of it may fail."""
-    return sdpa_kernel(SDPBackend.MATH)
+    FakeTensorMode.cache_clear()  # which holds the strides that the other kernel gave
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        FakeTensorMode.cache_clear()
 
 
 def export(

@@ -49,11 +49,11 @@ def read(half: Any) -> list[Any]:
     for layer in half.layers:
         if type(layer) not in _GROWING:
             raise InputError(f"argument 'cache': the export cannot take a {type_name(layer)}")
-        if length := layer.get_seq_length():
-            if layer.is_sliding and length != layer.keys.shape[-2]:
+        if layer.is_initialized:
+            if layer.is_sliding and layer.get_seq_length() != layer.keys.shape[-2]:
                 raise InputError("argument 'cache' has dropped tokens that the export needs")
             tensors += (layer.keys, layer.values)
-    return tensors
+    return tensors if tensors and tensors[0].numel() else []
 
 
 def write(half: Any, tensors: Sequence[Any]) -> None:

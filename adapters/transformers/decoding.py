@@ -6,6 +6,8 @@ The step takes the cache and returns it longer. A prompt is a step whose cache h
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tensorway.adapters.transformers import caches
 from tensorway.adapters.transformers.arguments import Conventions, agree, ignores_mask, whole
 from tensorway.core.errors import ArgumentError, ExportError, InputError, ModelError
@@ -26,6 +28,11 @@ def _counted(mask: Any, length: int) -> Any:
 
 def _unmasked(mask: Any, length: int) -> Any:
     return (mask.cumsum(-1) * mask - 1)[:, -length:].contiguous()
+
+
+def _long(ids: Any) -> Any:
+    """Floats are left for Model to refuse."""
+    return ids if ids.dtype.itemsize == 8 or ids.is_floating_point() else ids.long()
 
 
 def _tiled(tensor: Any, rows: int, columns: int | None = None) -> Any:
@@ -98,10 +105,11 @@ class Decoder:
 
     def _complete(self, given: Arguments, ids: Any, past: int) -> None:
         """Makes tensors of what the model would work out for itself."""
-        given[self.ids] = ids = ids if ids.is_floating_point() else ids.long()
+        given[self.ids] = ids = _long(ids)
         batch, length = ids.shape
         mask = given.get(self.mask)
-        mask = ids.new_ones((batch, past + length)) if mask is None else mask.long()
+        # NumPy makes small arrays faster than PyTorch does, and the graph takes either.
+        mask = np.ones((batch, past + length), np.int64) if mask is None else mask.long()
         if mask.shape != (batch, past + length):
             raise InputError(
                 f"argument {self.mask!r} has shape {list(mask.shape)}, but the export needs "
@@ -112,7 +120,9 @@ class Decoder:
         if self.positions in self.takes:
             positions = given.get(self.positions)
             if positions is None and self.usual_positions:
-                given[self.positions] = self.usual_positions(mask, length)
+                given[self.positions] = self.usual_positions(
+                    ids.new_tensor(mask) if isinstance(mask, np.ndarray) else mask, length
+                )
             elif positions is not None and len(positions) == 1 < batch:
                 given[self.positions] = _tiled(positions, batch)
         if self.table and past + length > self.table:
@@ -122,7 +132,7 @@ class Decoder:
                     f"the model has {self.table} positions, and the call reaches position {last}"
                 )
         if "logits_to_keep" in self.takes and isinstance(keep := given.get("logits_to_keep", 0), int):
-            given["logits_to_keep"] = ids.new_tensor(range(length)[-keep:])
+            given["logits_to_keep"] = np.arange(length, dtype=np.int64)[-keep:]
 
     def _add_source(self, given: Arguments, half: Any) -> tuple[dict[str, Any], list[Any]]:
         """The result's fields about the encoder, and cross-attention's keys and values if they are new."""

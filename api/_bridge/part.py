@@ -26,6 +26,7 @@ class Part:
         self._fixed = {name: leaf for name, leaf in leaves.items() if name not in self._inputs}
         self._positions = {name: position for position, name in enumerate(nesting.tensors(result))}
         self._result = nesting.rebuilt(result, lambda name, leaf: 0 if name in self._positions else leaf)
+        self._is_flat = type(result) is dict and list(result) == list(self._positions)
         self._limits = [
             (info.name, axis, limits[symbol])
             for info in model.inputs
@@ -34,9 +35,9 @@ class Part:
         ]
 
     def __call__(self, arguments: Arguments) -> Any:
-        feeds = named(arguments)
+        feeds = arguments
         if self._fixed or feeds.keys() != self._inputs:
-            feeds = self._tensors(nesting.leaves(feeds) if feeds else {})
+            feeds = self._tensors(nesting.leaves(named(feeds)) if feeds else {})
         for name, axis, limit in self._limits:
             if len(shape := getattr(feeds[name], "shape", ())) > axis and shape[axis] > limit:
                 raise InputError(
@@ -44,6 +45,8 @@ class Part:
                     f"and the export holds up to {limit}"
                 )
         outputs, positions = self._model(**feeds).values(), self._positions
+        if self._is_flat:
+            return dict(zip(positions, outputs, strict=True))
         return nesting.rebuilt(
             self._result, lambda name, leaf: outputs[positions[name]] if name in positions else leaf
         )
@@ -102,7 +105,9 @@ class Binder:
         return {
             name: value
             for name, value in arguments.items()
-            if name not in defaults or not _is_default(value, defaults[name])
+            if name not in defaults
+            or type(value) is not type(defaults[name])
+            or not _equal(value, defaults[name])
         }
 
     def call(self, module: Any, arguments: Arguments) -> Any:
@@ -114,9 +119,9 @@ class Binder:
         return module(*args, **keywords)
 
 
-def _is_default(value: object, default: object) -> bool:
-    if value is default or type(value) is not type(default):
-        return value is default
+def _equal(value: object, default: object) -> bool:
+    if isinstance(value, int | float | str | None):
+        return value == default
     ours, theirs = nesting.leaves(value), nesting.leaves(default)
     return ours.keys() == theirs.keys() and all(
         not nesting.is_tensor(leaf) and nesting.same_constant(leaf, theirs[name])

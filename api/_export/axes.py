@@ -215,7 +215,7 @@ def _under(key: object, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tupl
 def _places(
     shapes: Mapping[str, tuple[int, ...]], axes: Mapping[int, str | None], kind: str
 ) -> dict[Place, str | None]:
-    found = {}
+    found: dict[Place, str | None] = {}
     for axis, label in axes.items():
         holders = {name: len(shape) for name, shape in shapes.items() if -len(shape) <= axis < len(shape)}
         if not holders:

@@ -50,7 +50,9 @@ class Example:
         own = nesting.tensors(named(arguments))
         self._names = dict(zip(own, _names("input", input_names, list(own)), strict=True))
         self.tensors = self._on_device(own)
-        self.shapes = {name: tuple(each.shape) for name, each in self.tensors.items()}
+        self.shapes: dict[str, tuple[int, ...]] = {
+            name: tuple(each.shape) for name, each in self.tensors.items()
+        }
         self.results, self.constants = self.run(self.tensors)
         defaults = [f"{name}_out" if name in self.tensors else name for name in self.results]
         self.outputs = _names("output", output_names, defaults)
@@ -117,7 +119,7 @@ class Example:
         for name, leaf in theirs.items():
             if name in self._names and nesting.is_tensor(leaf):
                 first, other = self.tensors[self._names[name]], given[self._names[name]]
-                same = (first.dtype, first.ndim) == (other.dtype, other.ndim)
+                same = (first.dtype, len(first.shape)) == (other.dtype, len(other.shape))
             else:
                 same = name not in self._names and nesting.same_constant(ours[name], leaf)
             if not same:

@@ -24,7 +24,7 @@ class _Unfolded(dict[Any, Any]):
 
 
 def _unfolded(name: str, value: object) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for label, leaf in flatten({name: value}).items():
         if leaf is not None:
             found |= (not isinstance(leaf, list | tuple) and nesting.tensors({label: leaf})) or {label: leaf}

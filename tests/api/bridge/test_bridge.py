@@ -59,7 +59,7 @@ def test_the_stand_in_has_the_arguments_results_attributes_and_methods(scorers):
         assert (type(found), type(found.rest["all"])) == (Scores, list)
         torch.testing.assert_close(found, original(x, extra, power))
     assert isinstance(fast, Scorer)
-    assert copy.deepcopy(fast).to("cpu").eval().label(x) == original.label(x)
+    assert fast.to("cpu").eval().label(x) == original.label(x)
     assert (fast.head.weight.shape, fast.bridged.model.runtime) == ((2, 3), "ort")
 
 
@@ -99,7 +99,7 @@ def test_a_part_is_swapped_in_saved_and_loaded_without_an_export(monkeypatch):
     monkeypatch.delattr(torch.onnx, "export")
     for runtime in ("ort", "openvino"):
         parent[0] = tw.bridge(table, torch.tensor([[4, 5, 6]]), runtime, "table")
-        torch.testing.assert_close(parent(x), expected)
+        torch.testing.assert_close(copy.deepcopy(parent)(x), expected)
     table.weight.data[7] += 1  # which no example reads
     with pytest.raises(tw.FileError, match="other weights"):
         tw.bridge(table, x, path="table")

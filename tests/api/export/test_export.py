@@ -10,7 +10,7 @@ from torch import nn
 
 import tensorway as tw
 
-from support.command import as_json, refusal
+from support.command import as_json, refusal, tensorway
 from support.networks import image, network
 
 
@@ -299,6 +299,7 @@ def test_an_lstm_declares_its_dynamic_time_axis_and_takes_its_state_nested():
     torch.testing.assert_close((y, (h, c)), lstm(x, state))
 
 
+@pytest.mark.filterwarnings("ignore:A model attribute")
 def test_a_failure_of_pytorchs_exporter_is_got_around_and_noted(monkeypatch):
     def attend(x):  # as T5 does
         heads = x.view(2, 5, 2, 4).transpose(1, 2)
@@ -334,8 +335,7 @@ def test_the_command_exports_a_trusted_program():
         torch.export.export(nn.Linear(3, 2), (torch.ones(2, 3),), dynamic_shapes=shapes), "m.pt2"
     )
     assert "--trusted" in refusal("convert", "m.pt2", "m.onnx")
-    assert "--dtype is for tensor files" in refusal(
-        "convert", "m.pt2", "m.onnx", "--trusted", "--dtype", "float16"
-    )
+    refused = tensorway("convert", "m.pt2", "m.onnx", "--trusted", "--dtype", "float16", code=2)
+    assert "--dtype is for tensor files" in refused.stderr
     assert as_json("convert", "m.pt2", "m.onnx", "--trusted")["notes"][0].endswith("=4 and 1.")
     assert tw.compare(tw.Model("m.pt2", trusted=True), "m.onnx", torch.rand(5, 3)).ok
