@@ -83,11 +83,8 @@ def whole(
         given, return_dict = conventions.read(arguments)
         if drops_mask:
             given.pop("attention_mask", None)
-        elif (
-            fills_mask
-            and "attention_mask" not in given
-            and hasattr(ids := given.get("input_ids"), "new_ones")
-        ):
+        elif fills_mask and "attention_mask" not in given and hasattr(given.get("input_ids"), "new_ones"):
+            ids = given["input_ids"]
             given["attention_mask"] = ids.new_ones(ids.shape, dtype=mask_dtype)
         result = part(given)
         return result.to_tuple() if not return_dict and isinstance(result, ModelOutput) else result

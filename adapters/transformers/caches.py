@@ -45,7 +45,7 @@ def read(half: Any) -> list[Any]:
     if type(half) is not DynamicCache or half.offloading:
         kind = "an offloaded one" if type(half) is DynamicCache else f"a {type_name(half)}"
         raise InputError(f"argument 'cache': the export takes a DynamicCache, not {kind}")
-    tensors = []
+    tensors: list[Any] = []
     for layer in half.layers:
         if type(layer) not in _GROWING:
             raise InputError(f"argument 'cache': the export cannot take a {type_name(layer)}")

@@ -83,7 +83,7 @@ class Decoder:
         past = caches.read(own)
         if (other is not None) != self.has_encoder or len(past) not in (0, len(self.empty)):
             raise InputError("argument 'cache' was made by another kind of model")
-        ids = given.get(self.ids)
+        ids: Any = given.get(self.ids)
         if getattr(ids, "ndim", None) != 2 or not hasattr(ids, "new_ones"):
             lacked = [name for name in given if name.endswith(("embeds", "labels"))]
             raise InputError(
@@ -276,7 +276,7 @@ def _export_step(
 
     ones = tokens[decoder.ids].new_ones((_BATCH, _PAST + _NEW))
     example = {name: each[:, _PAST:].contiguous() for name, each in tokens.items()}
-    axes = dict.fromkeys([*example, decoder.positions], ("batch", "seq"))
+    axes: dict[str, tuple[str, ...]] = dict.fromkeys([*example, decoder.positions], ("batch", "seq"))
     if decoder.positions in decoder.takes:
         padded = example | context | fixed | past | {decoder.mask: _left_padded(ones)}
         for rule in (_counted, _unmasked):
