@@ -69,7 +69,7 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 bench: $(READY)
-	for name in everyday handoff backends openvino_model litert_model gradients memory views kernel sweep scaling tables files serving batcher gpu; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in everyday handoff backends openvino_model litert_model gradients generate memory views kernel sweep scaling tables files serving batcher gpu; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 docs: $(READY)
 	$(BIN)/python docs/tables.py

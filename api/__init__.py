@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from tensorway import _stored_names
+from tensorway._bridge import bridge
 from tensorway._compare import Report, compare
 from tensorway._convert import (
     Explanation,
@@ -129,6 +130,7 @@ __all__ = [
     "backend",
     "backend_of",
     "bfloat16",
+    "bridge",
     "cast",
     "compare",
     "complex64",

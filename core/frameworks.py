@@ -78,6 +78,9 @@ RUNTIMES = (
 DRIVERS = {"cuda": ("tensorway.adapters.cuda", "cuda.bindings.driver")}
 """For each kind of device that tensorway drives itself: the adapter, and the package that it needs."""
 
+BRIDGES = {"torch": "tensorway.adapters.torch.bridging", "transformers": "tensorway.adapters.transformers"}
+"""What `bridge` uses for the modules that each package defines."""
+
 BACKENDS: dict[str, Any] = {}
 """Each of our own backends that is loaded, under each of its names."""
 PLUGINS: dict[str, Any] = {}
@@ -131,6 +134,11 @@ def load(adapter: Adapter) -> ModuleType:
     if has_backend and adapter.name not in BACKENDS:
         register(module.BACKEND, adapter.framework)
     return module
+
+
+def bridge(package: str) -> Any:
+    require(package, "exporting", package)
+    return importlib.import_module(BRIDGES[package])
 
 
 def packages_of(value: object) -> set[str]:

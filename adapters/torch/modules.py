@@ -6,7 +6,7 @@ import copy
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -26,7 +26,8 @@ from tensorway.core.exchange import foreign
 from tensorway.core.exchange.containers import is_text, tensors_in
 from tensorway.core.models.callables import HELD, CallableRunner, named_outputs, parameters_of
 from tensorway.core.models.gradients import Place, Pullback, places, replaced
-from tensorway.core.models.runtime import Activation, Axes, Bounds, RunOptions, ValueInfo
+from tensorway.core.models.runtime import Activation, Axes, RunOptions, ValueInfo
+from tensorway.core.models.trace import Trace
 from tensorway.core.types import dtypes
 from tensorway.core.types.device import CPU, Device
 
@@ -139,13 +140,13 @@ class ModuleRunner(CallableRunner):
         self,
         feeds: dict[Any, Any],
         inputs: Mapping[str, tuple[Any, Axes]],
-        outputs: Sequence[str],
+        outputs: Mapping[str, Axes],
         opset: int | None,
         path: str,
-    ) -> Bounds:
+    ) -> Trace:
         arguments = (self._exportable(), *self._arguments(feeds), inputs, outputs, opset, path)
-        bounds: Bounds = evaluating(self._module, torch.is_grad_enabled(), export, *arguments)
-        return bounds
+        trace: Trace = evaluating(self._module, torch.is_grad_enabled(), export, *arguments)
+        return trace
 
 
 def _give_back(inputs: list[Any], device: Device) -> None:

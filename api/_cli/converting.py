@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from tensorway._cli import options
+from tensorway._cli import exporting, options
 from tensorway._cli.terminal import progress, say, show_json, show_tensors, tensor_rows
 from tensorway._files.casting import floating
 from tensorway._files.converting import Surgery, convert_file
@@ -51,6 +51,7 @@ def _size(context: click.Context, option: click.Parameter, text: str | None) -> 
 @click.option("--max-shard-size", metavar="SIZE", callback=_size, help="Write shards, as in 2GB.")
 @click.option("--dry-run", is_flag=True, help="List what would be written, and write nothing.")
 @options.raw
+@options.trusted
 @options.as_json
 def convert(
     src: Path,
@@ -64,12 +65,15 @@ def convert(
     max_shard_size: float | None,
     dry_run: bool,
     raw: TensorInfo | None,
+    trusted: bool,
     as_json: bool,
 ) -> None:
     """Rewrite a tensor file in the format that DST's extension names, or as safetensors in a folder.
 
-    SRC may be DST. The options apply in the order below.
+    SRC may be DST. The options apply in the order below. A .pt2 program is exported to an .onnx DST.
     """
+    if exporting.is_export(src, dst):
+        return exporting.export(src, dst, trusted, as_json)
     surgery = Surgery(selection, dequantize, dtype, keep_dtype, layout, drop_tied, max_shard_size)
     with progress("Converting") as advance:
         done = convert_file(src, dst, surgery, raw, advance, dry_run)

@@ -7,7 +7,7 @@ from functools import cache
 from numbers import Real
 from typing import Any
 
-from tensorway._model import sources
+from tensorway._model import nested, sources
 from tensorway._model.inputs import Signature, Symbols
 from tensorway._model.into import Destinations
 from tensorway._model.layer import ModelLayer
@@ -108,7 +108,8 @@ class Model:
 
     def _attach(self, runner: Runner) -> None:
         self._runner = runner
-        self._signature = Signature(runner, *self._checks)
+        self._is_nested = nested.is_nested(runner)
+        self._signature = (nested.NestedSignature if self._is_nested else Signature)(runner, *self._checks)
         self._turns = Turns(runner)
         self._invoke = self._turns.run
         self._input_names = [each.name for each in runner.inputs]
@@ -219,6 +220,8 @@ class Model:
                 ) from error.__cause__
         if destinations:
             destinations.fill(positions, results)
+        if self._is_nested:
+            return nested.answer(self._input_names, values, positions, results)
         return Outputs(positions, results)
 
     def _checked(self, timeout: object) -> float:

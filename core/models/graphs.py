@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from tensorway.core.errors import UnsupportedError
+from tensorway.core.models.trace import Trace
 
 Other = TypeVar("Other")
 
@@ -28,10 +29,6 @@ class Activation:
 
 Axes = Mapping[int, str]
 """The dynamic axes of one input, and their names."""
-
-
-Bounds = Mapping[str, tuple[int, int | None]]
-"""The lowest and the highest length of each dynamic dimension for which an export was traced."""
 
 
 class ReadingLayers(Generic[Other]):
@@ -57,9 +54,9 @@ class Exporting:
         self,
         feeds: dict[Any, Any],
         inputs: Mapping[str, tuple[Any, Axes]],
-        outputs: Sequence[str],
+        outputs: Mapping[str, Axes],
         opset: int | None,
         path: str,
-    ) -> Bounds:
+    ) -> Trace:
         """Writes the model as ONNX. `inputs` names each tensor in `feeds`, in order."""
         raise UnsupportedError("only a PyTorch module or program can be exported to ONNX")

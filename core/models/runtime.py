@@ -11,14 +11,14 @@ from tensorway.core import _native, pickling
 from tensorway.core.backends.base import Backend
 from tensorway.core.errors import UnsupportedError
 from tensorway.core.models.gradients import Gradients, Layer
-from tensorway.core.models.graphs import Activation, Axes, Bounds, Exporting, ReadingLayers
+from tensorway.core.models.graphs import Activation, Axes, Exporting, ReadingLayers
 from tensorway.core.models.text import holds_objects
 from tensorway.core.tensors.tensor import Tensor
 from tensorway.core.types.device import CPU, Device
 from tensorway.core.types.dtypes import DType
 from tensorway.core.types.quant import Quant
 
-__all__ = ["Activation", "Axes", "Bounds", "RunOptions", "Runner", "Runtime", "ValueInfo"]
+__all__ = ["Activation", "Axes", "RunOptions", "Runner", "Runtime", "ValueInfo"]
 
 
 @pickling.record

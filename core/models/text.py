@@ -23,7 +23,7 @@ def strings(value: Any) -> np.ndarray[Any, Any]:
     """A dense object array of str. Runtimes would spell a missing value out, as "None" or "nan"."""
     if type(value) is not np.ndarray and is_masked(type(value)):
         value = value.tolist()  # with None for what is masked
-    elif hasattr(value, "to_pylist") and getattr(value, "null_count", 0):
+    elif hasattr(value, "to_pylist") and getattr(value, "null_count", None):
         value = value.to_pylist()  # pyarrow 27 gives NumPy another item for a null in a dictionary
     # ONNX Runtime 1.32 garbles NumPy's own string dtypes, and turns bytes into "b'...'".
     array = np.asarray(value, object, "C")
