@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from tensorway import _stored_names
+from tensorway._bridge import bridge
 from tensorway._compare import Report, compare
 from tensorway._convert import (
     Explanation,
@@ -37,6 +38,7 @@ from tensorway.core.errors import (
     MissingFrameworkError,
     ModelError,
     ModelNotFoundError,
+    ModelTimeoutError,
     NoSuchFileError,
     NoSuchOutputError,
     OutOfMemoryError,
@@ -45,7 +47,7 @@ from tensorway.core.errors import (
     TensorwayError,
     UnsupportedError,
 )
-from tensorway.core.models.runtime import ValueInfo
+from tensorway.core.models.runtime import Runner, RunOptions, Runtime, ValueInfo
 from tensorway.core.tensors.memory import Requirements
 from tensorway.core.tensors.normalize import normalize
 from tensorway.core.tensors.tensor import Tensor, TensorData, empty, zeros
@@ -103,6 +105,7 @@ __all__ = [
     "Model",
     "ModelError",
     "ModelNotFoundError",
+    "ModelTimeoutError",
     "NoSuchFileError",
     "NoSuchOutputError",
     "OutOfMemoryError",
@@ -113,6 +116,9 @@ __all__ = [
     "Reason",
     "Report",
     "Requirements",
+    "RunOptions",
+    "Runner",
+    "Runtime",
     "Storage",
     "Tensor",
     "TensorData",
@@ -124,6 +130,7 @@ __all__ = [
     "backend",
     "backend_of",
     "bfloat16",
+    "bridge",
     "cast",
     "compare",
     "complex64",

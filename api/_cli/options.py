@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ import click
 from tensorway._compare import calls
 from tensorway._files import formats
 from tensorway._files.contents import Contents
+from tensorway._files.selection import Selection
 from tensorway._model import Model
 from tensorway._names import some
 from tensorway.core.errors import ArgumentError, InputError, TensorwayError
-from tensorway.core.models import runtimes
 from tensorway.core.types.info import TensorInfo
 
 PATH = click.Path(readable=False, path_type=Path)
@@ -42,8 +43,49 @@ def _lengths(context: click.Context, option: click.Parameter, texts: Sequence[st
     return lengths
 
 
+def _renames(
+    context: click.Context, option: click.Parameter, texts: Sequence[str]
+) -> list[tuple[re.Pattern[str], str]]:
+    rules = []
+    for text in texts:
+        expression, _, replacement = text.rpartition("=")  # the last, as a lookahead has one too
+        if not expression:
+            raise click.BadParameter(
+                f"write a regular expression and new text, as in '^module\\.=', not {text!r}"
+            )
+        try:
+            pattern = re.compile(expression)
+            pattern.sub(replacement, "")  # checks the groups that it names
+        except (re.error, IndexError) as error:
+            raise click.BadParameter(f"{text!r}: {error}") from None
+        rules.append((pattern, replacement))
+    return rules
+
+
+def selecting(command: Callable[..., None]) -> Callable[..., None]:
+    """The options that choose and name tensors. The command gets them as one `selection`."""
+
+    @click.option(
+        "--select", metavar="NAME", help="Take one subtree, such as state_dict, without its prefix."
+    )
+    @click.option("--include", metavar="GLOB", multiple=True, help="Take only the names that match.")
+    @click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out the names that match.")
+    @click.option(
+        "--rename",
+        metavar="REGEX=TEXT",
+        multiple=True,
+        callback=_renames,
+        help="Replace a part of the names.",
+    )
+    @wraps(command)
+    def with_selection(select: str | None, include: Any, exclude: Any, rename: Any, **others: Any) -> None:
+        command(selection=Selection(select, include, exclude, rename), **others)
+
+    return with_selection
+
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-trusted = click.option("--trusted", is_flag=True, help="Allow .pt2 programs, whose loading can run code.")
+trusted = click.option("--trusted", is_flag=True, help="Allow .pt2 and TorchScript, which can run code.")
 raw = click.option(
     "--raw",
     metavar="DTYPE[SHAPE]",
@@ -66,12 +108,6 @@ dim = click.option(
 def read(path: Path, info: TensorInfo | None) -> Contents:
     """--raw describes the raw dumps among a command's files."""
     return formats.read(path, info if formats.format_of(path) in (None, formats.RAW) else None)
-
-
-def open_model(path: Path, runtime: str | None, device: str, cast_inputs: bool, trusted: bool) -> Model:
-    if trusted or not runtimes.program_owner(path):
-        (runtimes.runtime(runtime) if runtime else runtimes.runtime_of(path)).silence()
-    return Model(path, runtime, device, cast_inputs=cast_inputs, trusted=trusted)
 
 
 def inputs_for(
