@@ -50,9 +50,7 @@ def staged(
                 check_writable(target.with_name(name))
             for file in files:
                 _prepare(file, [target.with_name(name) for name in (file.name, *old[:1])])
-            if len(earlier) == 1:
-                os.replace(files[0], target)
-            else:
+            if len(earlier) > 1 or not system.replace_at_once(files[0], target):
                 with _uninterrupted():
                     _swap(folder, target.parent, old, names)
     except TensorwayError:
@@ -104,7 +102,7 @@ def _uninterrupted() -> Iterator[None]:
     caught: list[int] = []
     on_main = threading.current_thread() is threading.main_thread()
     # Python's own handlers only. SIG_DFL may stand for one that a C library set, which we could not put back.
-    handlers = {each: signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGINT) if on_main}
+    handlers = {each: signal.getsignal(each) for each in system.ENDING_SIGNALS if on_main}
     handlers = {each: handler for each, handler in handlers.items() if callable(handler)}
     try:
         for each in handlers:
@@ -126,7 +124,7 @@ def _workplace(parent: Path, family: Sequence[str]) -> Iterator[Path]:
     try:
         while not is_ours:
             with suppress(FileExistsError):
-                shared.mkdir(0o700)
+                shared.mkdir(system.WORKPLACE_MODE)
             # The save before this one removes the folder and the lock as it ends.
             with suppress(FileNotFoundError):
                 if system.is_planted(shared) or (not os.access(shared, os.W_OK) and shared.exists()):
@@ -148,14 +146,9 @@ def _workplace(parent: Path, family: Sequence[str]) -> Iterator[Path]:
         with _uninterrupted():
             # If even undoing a swap failed, this folder has the only copies.
             if not _names_in(folder / "ready"):
-                shutil.rmtree(folder, ignore_errors=True)
+                system.remove_workplace(folder, parent)
             if descriptor is not None:
-                if is_ours:
-                    with suppress(OSError):
-                        lock.unlink()
-                if is_locked:
-                    system.unlock(descriptor)
-                os.close(descriptor)
+                system.close_lock(descriptor, is_locked, lock if is_ours else None)
             with suppress(OSError):
                 shared.rmdir()
 
@@ -168,7 +161,7 @@ def _clear_away(folder: Path, parent: Path, family: Sequence[str]) -> None:
             os.replace(folder / "ready" / name, parent / name)
     if os.path.isdir(folder / "ready"):
         os.rename(folder / "ready", folder / "new")  # a part of a set must never pass for ready
-    shutil.rmtree(folder, ignore_errors=True)
+    system.remove_workplace(folder, parent)
 
 
 def _prepare(file: Path, predecessors: Sequence[Path]) -> None:

@@ -37,7 +37,7 @@ class Source:
         """Whether its parts are views of a private mapping, or else read into memory."""
         self.needs_file = False
         """Set by a format whose library goes on reading from `file`."""
-        self.file = open(path, "rb")  # noqa: SIM115 - entries read it later
+        self.file = open(path, "rb", opener=system.open_to_read)  # noqa: SIM115 - entries read it later
         self.close: Callable[[], Any] = weakref.finalize(self, self.file.close)
         self._opened = os.fstat(self.file.fileno())
         self.size = self._opened.st_size

@@ -1,4 +1,4 @@
-"""Every call of the files layer that only POSIX systems have."""
+"""The system's calls on Linux and macOS."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import errno
 import fcntl
 import mmap
 import os
+import shutil
+import signal
 import stat
 from contextlib import suppress
 from ctypes import c_int, c_int64, c_size_t, c_void_p
@@ -18,12 +20,20 @@ import numpy as np
 from tensorway.core.tensors.tensor import Tensor
 from tensorway.core.types.info import TensorInfo
 
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+WORKPLACE_MODE = 0o700
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes, _libc.mmap.restype = (c_void_p, c_size_t, c_int, c_int, c_int, c_int64), c_void_p
 _libc.munmap.argtypes = (c_void_p, c_size_t)
 _libc.madvise.argtypes = (c_void_p, c_size_t, c_int)
 _MAP_FAILED = c_void_p(-1).value
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def open_to_read(path: str | Path, flags: int) -> int:
+    """An opener for open(), with which the file can be saved over while it is open or mapped."""
+    return os.open(path, flags)
 
 
 def map_privately(descriptor: int, size: int) -> np.ndarray[Any, Any]:
@@ -59,6 +69,17 @@ def memory_size() -> int:
     return min(sizes)
 
 
+def replace_at_once(source: Path, target: Path) -> bool:
+    """False if the target must first be moved out of the way."""
+    os.replace(source, target)
+    return True
+
+
+def remove_workplace(folder: Path, parent: Path) -> None:
+    """Removes a save's folder, with the files of `parent` that it replaced."""
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def lock(descriptor: int) -> bool:
     """Waits for an exclusive lock, which ends with the process. False where the file system has none."""
     try:
@@ -68,9 +89,14 @@ def lock(descriptor: int) -> bool:
     return True
 
 
-def unlock(descriptor: int) -> None:
-    """Closing is not enough, as a child that was forked meanwhile shares the lock."""
-    fcntl.flock(descriptor, fcntl.LOCK_UN)
+def close_lock(descriptor: int, is_locked: bool, file: Path | None) -> None:
+    """Also removes the lock's file, if that is given."""
+    if file:
+        with suppress(OSError):
+            file.unlink()
+    if is_locked:  # closing is not enough, as a child that was forked meanwhile shares the lock
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)
 
 
 def copy_owner(old: os.stat_result, file: Path) -> None:
