@@ -1,7 +1,8 @@
-"""A pytest plugin. It skips a test that fails for want of a package in TENSORWAY_LEFT_OUT, and no other."""
+"""A pytest plugin. It skips a test that stops for want of a package in TENSORWAY_LEFT_OUT, or of a pool."""
 
 import os
 import re
+import sys
 from collections.abc import Generator
 
 import pytest
@@ -12,8 +13,11 @@ _MISSING = re.compile(rf"^E .*No module named '({_NAMES})\b", re.MULTILINE)
 
 
 def _judged(report: pytest.CollectReport | pytest.TestReport) -> None:
-    if report.failed and (found := _MISSING.search(report.longreprtext)):
+    text = report.longreprtext
+    if report.failed and (found := _MISSING.search(text)):
         report.outcome, report.longrepr = "skipped", (report.fspath, 0, f"{found[1]} is left out here")
+    elif report.failed and f"SharedMemoryError: a SharedPool needs Linux, not {sys.platform}" in text:
+        report.outcome, report.longrepr = "skipped", (report.fspath, 0, "a SharedPool needs Linux")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -106,6 +106,8 @@ def passes(python: Interpreter, left_out: set[str], tests: list[str]) -> bool:
     modules = " ".join(sorted(MODULES.get(name, name) for name in left_out))
     print(f"Left out: {modules}", flush=True)
     pytest = ["-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "left_out", *tests]
+    if "cuda-bindings" in left_out:  # which that folder's conftest.py imports
+        pytest.append("--ignore=tests/adapters/cuda")
     return python.call(*pytest, cwd=ROOT, TENSORWAY_LEFT_OUT=modules) == 0
 
 

@@ -1,8 +1,6 @@
 import argparse
 import json
 import os
-import pty
-import re
 import subprocess
 from pathlib import Path
 
@@ -17,6 +15,7 @@ import tensorway as tw
 
 from support import models
 from support.command import as_json, command, refusal, tensorway, without
+from support.systems import PEAK, needs_posix_files
 
 NO_FRAMEWORKS = without("torch", "onnxruntime", "onnx")
 GRID = np.arange(24, dtype=np.float32).reshape(1, 2, 3, 4)
@@ -45,7 +44,7 @@ def test_inspect_shows_a_models_signature():
 
 
 def on_a_terminal(*arguments):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     with subprocess.Popen(
         command(*arguments), stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
     ):
@@ -58,6 +57,7 @@ def on_a_terminal(*arguments):
     return shown.decode()
 
 
+@needs_posix_files
 def test_a_terminal_gets_a_progress_bar_and_names_that_stay_text():
     name = "[bold red]\x1b]0;title\x07" + "long" * 60
     tw.save("x.safetensors", {name: GRID}, metadata={"note": "\x1b[2J"})
@@ -120,9 +120,9 @@ def test_any_npy_file_is_streamed(header):
     with open("x.npy", "wb") as file:
         np.lib.format.write_array_header_1_0(file, header | {"shape": (6000, 7000)})
         file.truncate(file.tell() + 168_000_000)
-    report = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
+    report = f"{PEAK}; import atexit; atexit.register(lambda: print(peak()))"
     shown = tensorway("convert", "x.npy", "y.npy", before=report).stdout
-    assert int(re.search(r"VmHWM:\s*(\d+) kB", shown)[1]) < 120_000
+    assert 0 < int(shown.split()[-1]) < 120_000
     assert np.load("y.npy", mmap_mode="r").shape == (6000, 7000)
     os.remove("x.npy")
     os.remove("y.npy")

@@ -13,6 +13,7 @@ import tensorway as tw
 
 from support import models
 from support.networks import image, network, with_fault
+from support.systems import needs_links
 
 WEIGHTED = [
     "stem",
@@ -112,6 +113,7 @@ def chain(*steps):
 
 
 @pytest.mark.parametrize("opened", [os.fspath, onnxruntime.InferenceSession, tw.Model])
+@needs_links
 def test_two_onnx_models_part_at_a_value_and_the_ranking_finds_the_worst(opened):
     a = chain(("Mul", "a", 2), ("Mul", "b", 1), ("Mul", "c", 3), ("Mul", "d", 1), ("Mul", "y", 1))
     b = chain(("Mul", "a", 2), ("Mul", "b", 1.01), ("Mul", "other", 3), ("Mul", "d", 1.2), ("Mul", "y", 1))

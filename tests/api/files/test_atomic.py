@@ -13,9 +13,12 @@ import tensorway as tw
 from tensorway._files.atomic import staged
 
 from support.command import refusal, tensorway
+from support.systems import WINDOWS, needs_links, needs_posix_files
 
 TARGETS = ["x.npy", "x.npz", "x.safetensors", "x.pt", "x.pb", "x.raw", "x.safetensors.index.json"]
 FULL_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
+if WINDOWS:  # which has no such limit, so the error comes as the new file is flushed
+    FULL_DISK = "import os\ndef full(_): raise OSError(27, os.strerror(27))\nos.fsync = full"
 
 
 def snapshot():
@@ -119,6 +122,7 @@ def test_a_save_removes_its_own_old_shards_and_no_others():
     assert set(os.listdir()) == others | {"model.safetensors.index.json", "model-00001-of-00001.safetensors"}
 
 
+@needs_links
 def test_a_link_in_a_hubs_cache_is_replaced_and_its_blob_spared():
     os.makedirs("snapshots/abc")
     os.mkdir("blobs")
@@ -132,6 +136,7 @@ def test_a_link_in_a_hubs_cache_is_replaced_and_its_blob_spared():
 
 
 @pytest.mark.parametrize("path", ["x.npy", "x.safetensors.index.json"])
+@needs_posix_files
 def test_a_save_keeps_the_owner(path):
     # Only root can give a file away. Others can give it to any of their groups.
     owner = (1234, 5678) if os.geteuid() == 0 else (os.geteuid(), max([os.getegid(), *os.getgroups()]))
@@ -142,6 +147,7 @@ def test_a_save_keeps_the_owner(path):
     assert {(os.stat(name).st_uid, os.stat(name).st_gid) for name in os.listdir()} == {owner}
 
 
+@needs_links
 def test_a_link_in_place_of_the_hidden_folder_is_not_followed():
     with staged(Path("x.npy")) as temporary:
         temporary.touch()
@@ -153,6 +159,7 @@ def test_a_link_in_place_of_the_hidden_folder_is_not_followed():
     assert os.listdir("precious") == ["data"]
 
 
+@needs_posix_files
 def test_permissions_and_links_are_those_of_a_plain_write():
     Path("plain").touch()
     tw.save("x.safetensors", {"x": np.zeros(1)})
@@ -167,9 +174,14 @@ def test_permissions_and_links_are_those_of_a_plain_write():
 
 def test_what_is_not_a_file_is_not_replaced():
     os.mkdir("folder.npy")
+    with pytest.raises(tw.FileError, match="a folder"):
+        tw.save("folder.npy", np.ones(1))
+
+
+@needs_posix_files
+def test_a_pipe_is_neither_replaced_nor_read():
     os.mkfifo("pipe.npy")
-    for path, words in (("folder.npy", "a folder"), ("pipe.npy", "not a regular file")):
-        with pytest.raises(tw.FileError, match=words):
-            tw.save(path, np.ones(1))
+    with pytest.raises(tw.FileError, match="not a regular file"):
+        tw.save("pipe.npy", np.ones(1))
     with pytest.raises(tw.FileError, match="not a regular file"):
         tw.load("pipe.npy")

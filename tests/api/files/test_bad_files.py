@@ -18,6 +18,7 @@ import tensorway as tw
 
 from support import models
 from support.command import refusal
+from support.systems import needs_links
 
 VALUES = np.arange(600, dtype=np.float32)
 NAMES = ["x.npy", "x.npz", "x.safetensors", "x.pt", "x.pb", "x.onnx"]
@@ -191,13 +192,19 @@ def test_an_index_must_match_its_shards(places, words):
 
 @pytest.mark.parametrize(
     ("location", "words"),
-    [("../secret", "outside"), ("link", "outside"), ("gone", "missing"), ("short", "truncated")],
+    [
+        ("../secret", "outside"),
+        pytest.param("link", "outside", marks=needs_links),
+        ("gone", "missing"),
+        ("short", "truncated"),
+    ],
 )
 def test_external_data_must_be_whole_and_in_the_models_folder(location, words):
     os.mkdir("model")
     VALUES.tofile("secret")
     VALUES[:5].tofile("model/short")
-    os.symlink("../secret", "model/link")
+    if location == "link":
+        os.symlink("../secret", "model/link")
     weight = onnx.TensorProto(name="x", dims=[600], data_type=1, data_location=onnx.TensorProto.EXTERNAL)
     weight.external_data.add(key="location", value=location)
     Path("model/m.onnx").write_bytes(models.model([], [], [], [weight]).SerializeToString())

@@ -6,6 +6,7 @@ import mmap
 import os
 import sys
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import ml_dtypes
@@ -24,6 +25,7 @@ import tensorway as tw
 from tensorway._names import flatten
 
 from support import models, run_python
+from support.systems import WINDOWS, is_mapped, needs_links
 
 GRID = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 
@@ -120,9 +122,10 @@ def test_a_dtype_that_the_format_lacks_is_refused_by_name(path, dtype):
 @pytest.mark.parametrize("path", ["x.npy", "x.safetensors", "x.pt"])
 def test_a_mapped_tensor_is_shared_and_writing_to_it_spares_the_file(path):
     tw.save(path, {"x": GRID})
-    with tw.no_copies(), torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+    shared = nullcontext() if WINDOWS else torch.serialization.set_default_mmap_options(mmap.MAP_SHARED)
+    with tw.no_copies(), shared:
         tensor = tw.load(path, "torch", mmap=True)["x"]
-    assert os.path.abspath(path) in Path("/proc/self/maps").read_text()
+    assert is_mapped(path)
     tensor.zero_()
     assert_same(READERS[path](path), GRID)
 
@@ -200,6 +203,7 @@ def test_onnx_initializers_are_read_wherever_they_lie(external):
     assert (loaded["typed"].dtype, loaded["typed"].tolist()) == (tw.bfloat16, [1.5, -2.0])
 
 
+@needs_links
 def test_external_data_is_found_through_a_hub_caches_links():
     for folder in ("blobs", "snapshot"):
         os.mkdir(folder)

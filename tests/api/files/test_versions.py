@@ -4,7 +4,6 @@ import builtins
 import errno
 import os
 import re
-import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -16,6 +15,8 @@ import torch
 
 import tensorway as tw
 from tensorway._files import system
+
+from support.systems import descriptors, is_mapped, no_descriptor_left
 
 INDEX = "model.safetensors.index.json"
 
@@ -136,10 +137,6 @@ def test_a_file_that_is_rewritten_in_place_during_a_load_is_refused(monkeypatch)
         tw.load("x.npy")
 
 
-def is_mapped(path):
-    return os.path.abspath(path) in Path("/proc/self/maps").read_text()
-
-
 def test_what_is_mapped_by_default(monkeypatch):
     for path in ("x.npy", "x.safetensors"):
         tw.save(path, np.zeros(2**21 + 1))
@@ -161,20 +158,15 @@ def test_what_is_mapped_by_default(monkeypatch):
 @pytest.mark.parametrize("path", ["x.safetensors", "x.npy", "x.npz", "x.pt", INDEX])
 def test_loaded_tensors_hold_no_descriptor(path, mmap):
     save(path, 0)
-    before = set(os.listdir("/proc/self/fd"))
+    before = descriptors()
     loaded = [tw.load(path, mmap=mmap) for _ in range(3)]
-    assert set(os.listdir("/proc/self/fd")) <= before
+    assert descriptors() <= before
     assert all(loaded)
 
 
 def test_a_system_error_is_not_called_damage():
     save("x.safetensors", 0)
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
-    try:
-        with pytest.raises(tw.FileError) as caught:
-            tw.load("x.safetensors")
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    with pytest.raises(tw.FileError) as caught, no_descriptor_left():
+        tw.load("x.safetensors")
     assert str(caught.value) == "cannot read 'x.safetensors': Too many open files"
     assert caught.value.errno == errno.EMFILE

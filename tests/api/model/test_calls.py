@@ -20,6 +20,7 @@ from tensorway._model import into
 
 from support import models, run_python, tflite
 from support.models import STRING, node, tensor
+from support.systems import needs_fork
 
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
 ECHO = models.unary("Identity", None, STRING, STRING)
@@ -176,6 +177,7 @@ def test_a_pickle_never_stands_for_another_model():
         pickle.dumps(tw.Model("m.onnx", options=onnxruntime.SessionOptions()))
 
 
+@needs_fork
 def test_a_fork_beside_a_call_gives_the_child_a_working_model():
     code = """
         import os, signal, threading, time, warnings, numpy as np, torch, tensorway as tw

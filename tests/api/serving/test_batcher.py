@@ -19,6 +19,7 @@ from tensorway.serving import Batcher
 from support import frameworks, models, run_python
 from support.frameworks import TYPES, assert_same, sample
 from support.models import INT64, STRING, node, tensor
+from support.systems import needs_fork
 
 LONG = 60  # seconds that no passing test waits out
 TABLE = np.random.default_rng(0).standard_normal((50, 4), np.float32)
@@ -377,6 +378,7 @@ def test_a_batcher_that_is_dropped_answers_and_ends_its_thread():
     assert not thread.is_alive()
 
 
+@needs_fork
 def test_exit_finishes_what_was_accepted_and_a_forked_child_is_told(tmp_path):
     (tmp_path / "m.onnx").write_bytes(models.unary("Neg").SerializeToString())
     code = """

@@ -20,6 +20,9 @@ from tensorway.serving import SharedPool
 
 from support import frameworks, run_python
 from support.frameworks import DTYPES, assert_same, sample
+from support.systems import needs_pool
+
+pytestmark = needs_pool
 
 
 @pytest.fixture

@@ -13,6 +13,9 @@ import pytest
 from tensorway import serving
 
 from support import run_python
+from support.systems import needs_pool
+
+pytestmark = needs_pool
 
 SCENARIOS = Path(__file__).with_name("pool_scenarios.py")
 

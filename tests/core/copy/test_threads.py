@@ -1,6 +1,7 @@
 """Uses NumPy alone, so that it also runs under ThreadSanitizer."""
 
-import os
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,7 @@ import tensorway as tw
 from tensorway.core.copy import threads
 
 from support import run_python
+from support.systems import needs_linux, on_one_cpu
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (701, 1003, 3), np.uint8)
 FLOATS = np.random.default_rng(0).standard_normal((3, 37, 131, 149), np.float32)
@@ -60,11 +62,12 @@ def test_closing_a_tensor_during_its_copy_is_safe():
         for _ in range(20):
             tensor = tw.as_tensor(FLOATS, copy=True)
             copy = pool.submit(tensor.astype, "float64")
-            os.sched_yield()
+            time.sleep(0)
             tensor.close()
             assert isinstance(copy.exception(), tw.ClosedError) or (copy.result().numpy() == FLOATS).all()
 
 
+@needs_linux
 def test_threads_start_only_for_large_work_then_sleep_and_start_anew_after_fork():
     code = """
         import os, time, warnings, numpy as np, tensorway as tw
@@ -87,14 +90,11 @@ def test_threads_start_only_for_large_work_then_sleep_and_start_anew_after_fork(
     assert run_python(code) == "0 2 S 2"
 
 
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no affinity")
 def test_the_default_is_the_cpus_that_the_process_may_use():
-    allowed = os.sched_getaffinity(0)
-    assert tw.get_num_threads() == min(len(allowed), threads.cpu_quota())
-    os.sched_setaffinity(0, [min(allowed)])
-    try:
+    with on_one_cpu() as allowed:
         assert tw.get_num_threads() == 1
-    finally:
-        os.sched_setaffinity(0, allowed)
+    assert tw.get_num_threads() == min(allowed, threads.cpu_quota())
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import tensorway as tw
 
 from support import capsules, run_python
 from support.capsules import Producer
+from support.systems import PEAK
 
 TARGETS = ["numpy", "torch", "ort", "tensorway"]
 
@@ -86,16 +87,16 @@ def test_chained_round_trips_hold_on_to_nothing(route):
 
 
 def test_a_million_round_trips_leave_the_resident_size_flat():
-    code = """
-        import os, resource, sys, numpy as np, tensorway as tw
+    code = f"""
+        {PEAK}
+        import os, numpy as np, tensorway as tw
         trips = 50_000 if "LD_PRELOAD" in os.environ else 1_000_000
         x = np.ones(4, np.float32)
         for count in (20_000, trips):
-            before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            before = peak()
             for _ in range(count):
                 x = tw.convert(tw.as_tensor(tw.convert(tw.convert(x, "torch"), "ort")), "numpy")
-        grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-        print(grown // (1024 if sys.platform == "darwin" else 1))
+        print(peak() - before)
     """
     assert int(run_python(code)) < 2048
 

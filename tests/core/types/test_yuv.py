@@ -9,6 +9,7 @@ from tensorway import Tensor, TensorInfo
 
 from support import run_python
 from support.frameworks import assert_same
+from support.systems import FORBID
 
 FORMATS = {"YUV420SP": (2, 2), "YUV422SP": (1, 2), "YUV444SP": (1, 1)}
 
@@ -163,11 +164,12 @@ def test_impossible_planes_are_refused(options, words):
 
 
 def test_nothing_touches_what_lies_between_separate_planes():
-    code = """
-        import ctypes, mmap, pickle, numpy as np, pytest, tensorway as tw
+    code = f"""
+        {FORBID}
+        import mmap, pickle, numpy as np, pytest, tensorway as tw
         page = mmap.PAGESIZE
         memory = np.frombuffer(mmap.mmap(-1, 4 * page), np.uint8)
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + page), page, 0)
+        assert forbid(memory.ctypes.data + page, page)
         luma, between, chroma = memory[3 * page :][:8], memory[2 * page :][:12], memory[:4].reshape(1, 2, 2)
         frame = tw.Tensor.from_planes([luma, chroma], 4, 2, "NV12")
         frame.set_data(range(12))
