@@ -1,4 +1,4 @@
-"""NVIDIA's driver, through cuda-bindings: memory, streams and the kernel, for every framework alike."""
+"""NVIDIA's driver, through cuda.core and cuda-bindings: memory, streams and the kernel."""
 
 from tensorway.adapters.cuda.driver import open_driver
 

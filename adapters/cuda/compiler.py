@@ -6,10 +6,10 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-from cuda.bindings import driver as cu
+from cuda import core
 from cuda.bindings import nvrtc
 
-from tensorway.adapters.cuda.contexts import call, context
+from tensorway.adapters.cuda.contexts import call, context, is_cudas
 from tensorway.core.errors import DeviceError, MissingFrameworkError, gist
 
 
@@ -44,44 +44,56 @@ def require(driver_major: int) -> None:
         )
 
 
+def obstacle(index: int) -> str | None:
+    """Why the kernel cannot be compiled for that GPU. Asking starts no context."""
+    known = call(nvrtc.nvrtcGetSupportedArchs)
+    if (architecture := _architecture(index)) in known:
+        return None
+    advice = (
+        "Install cuda-bindings 12.9 and nvidia-cuda-nvrtc-cu12"
+        if architecture < min(known)
+        else "Upgrade nvidia-cuda-nvrtc"
+    )
+    release = ".".join(map(str, call(nvrtc.nvrtcVersion)))
+    return f"NVRTC {release} cannot compile for cuda:{index}, which is sm_{architecture}. {advice}"
+
+
+def _architecture(index: int) -> int:
+    return int(core.Device(index).arch)
+
+
+def source() -> str:
+    return files(__package__).joinpath("convert.cu").read_text("utf-8")
+
+
+def options(variant: Variant, architecture: int) -> Any:
+    return core.ProgramOptions(
+        name="convert.cu",
+        arch=f"sm_{architecture}",
+        std="c++17",
+        fma=False,  # a fused multiply and add would give other bits than the host's kernel
+        include_path=str(files("tensorway.core") / "native" / "kernel"),
+        define_macro=[
+            ("TW_NAME", variant.name),
+            *((f"TW_{name.upper()}", str(value)) for name, value in variant._asdict().items()),
+        ],
+    )
+
+
 @cache
-def compiled(variant: Variant, architecture: int, form: str = "CUBIN") -> bytes:
+def compiled(variant: Variant, architecture: int) -> bytes:
     """Compiling needs no GPU. A cubin, unlike PTX, loads on any driver of the same major release."""
-    options = [
-        f"--gpu-architecture={'sm' if form == 'CUBIN' else 'compute'}_{architecture}",
-        "--std=c++17",
-        "--fmad=false",  # a fused multiply and add would give other bits than the host's kernel
-        f"-DTW_NAME={variant.name}",
-        *(f"-DTW_{name.upper()}={value}" for name, value in variant._asdict().items()),
-    ]
-    source = files(__package__).joinpath("convert.cu").read_bytes()
-    header = (files("tensorway.core") / "native" / "kernel" / "float_formats.h").read_bytes()
-    program = call(nvrtc.nvrtcCreateProgram, source, b"convert.cu", 1, [header], [b"float_formats.h"])
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(options), [each.encode() for each in options])[0]:
-            log = _fetched(program, "ProgramLog").decode(errors="replace").strip("\0\n")
-            raise DeviceError(f"NVRTC cannot compile the kernel for sm_{architecture}: {log}")
-        return _fetched(program, form)
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
-
-
-def _fetched(program: object, what: str) -> bytes:
-    # cuda-bindings fills a bytes object in place, so the object must be new and unshared.
-    data = bytes(bytearray(call(getattr(nvrtc, f"nvrtcGet{what}Size"), program) + 2))
-    call(getattr(nvrtc, f"nvrtcGet{what}"), program, data)
-    return data[:-2]
+        return bytes(core.Program(source(), "c++", options(variant, architecture)).compile("cubin").code)
+    except Exception as error:
+        if not is_cudas(error):
+            raise
+        raise DeviceError(f"NVRTC cannot compile the kernel for sm_{architecture}: {error}") from error
 
 
 @cache
 def function(variant: Variant, index: int) -> Any:
-    with context(index) as owner:
-        major, minor = (
-            call(cu.cuDeviceGetAttribute, attribute, owner.device)
-            for attribute in (
-                cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-                cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-            )
-        )
-        module = call(cu.cuModuleLoadData, compiled(variant, 10 * major + minor))
-        return call(cu.cuModuleGetFunction, module, variant.name.encode())
+    if cause := obstacle(index):
+        raise DeviceError(f"cannot run the kernel: {cause}.")
+    with context(index):
+        return core.ObjectCode.from_cubin(compiled(variant, _architecture(index))).get_kernel(variant.name)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 
 from cuda.bindings import driver as cu
 
 from tensorway.adapters.cuda import compiler, kernel, pools
-from tensorway.adapters.cuda.contexts import Event, call, context, handle_of
+from tensorway.adapters.cuda.contexts import call, context, handle_of
+from tensorway.adapters.cuda.events import Event, Source, is_capturing
 from tensorway.adapters.cuda.pinned import PinnedPool, configured_limit
 from tensorway.adapters.cuda.reaper import Reaper
 from tensorway.core import _native
@@ -38,7 +40,10 @@ def open_driver() -> CudaDriver:
             f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}, before 12.5"
         )
     compiler.require(version // 1000)
-    return CudaDriver(call(cu.cuDeviceGetCount), configured_limit())
+    driver = CudaDriver(call(cu.cuDeviceGetCount), configured_limit())
+    for cause in filter(None, map(driver.kernel_obstacle, driver.devices())):
+        warnings.warn(f"{cause}. Until then tensorway can only move dense tensors there.", stacklevel=1)
+    return driver
 
 
 def _attributes(address: int, *names: str) -> list[int]:
@@ -50,11 +55,15 @@ def _attributes(address: int, *names: str) -> list[int]:
 class CudaDriver:
     def __init__(self, count: int, pinned_limit: int) -> None:
         self._devices = tuple(Device("cuda", index) for index in range(count))
+        self._obstacles = [compiler.obstacle(index) for index in range(count)]
         self.reaper = Reaper()
         self.pinned = PinnedPool(pinned_limit, self.reaper)
 
     def devices(self) -> Sequence[Device]:
         return self._devices
+
+    def kernel_obstacle(self, device: Device) -> str | None:
+        return self._obstacles[device.index]
 
     def device_of(self, address: int) -> Device:
         kind, index = _attributes(address, "MEMORY_TYPE", "DEVICE_ORDINAL")
@@ -63,20 +72,22 @@ class CudaDriver:
         return Device("cuda_host") if kind == cu.CUmemorytype.CU_MEMORYTYPE_HOST else Device("cuda", index)
 
     def order(self, before: Stream | Device, after: Stream) -> None:
-        if isinstance(before, Device):
-            Event(context(before.index), None).precede(after)
-        else:
-            Event(context(before.device.index), before).precede(after)
+        if isinstance(before, Device) and is_capturing(before):
+            raise DeviceError(
+                f"cannot wait for all the streams of {before} while a CUDA graph is being captured. "
+                "Make this call before or after the capture."
+            )
+        Event(before).precede(after)
 
     def reclaim(self) -> None:
         self.reaper.drain()
 
     def wait(self, stream: Stream) -> None:
-        Event(context(stream.device.index), stream).wait()
+        Event(stream).wait()
 
     def hold(self, memory: object, device: Device, streams: Sequence[Stream] | None) -> None:
-        users = [None] if streams is None else streams
-        self.reaper.hold(memory, lambda: [Event(context(device.index), each) for each in users])
+        users: Sequence[Source] = [Device("cuda", device.index)] if streams is None else streams
+        self.reaper.hold(memory, lambda: users)
 
     def allocate(self, size: int, stream: Stream) -> Storage:
         return pools.allocate(size, stream, self.reaper)
@@ -130,7 +141,7 @@ class CudaDriver:
             Transform(Mode.STORAGE).run_on_host(piece, slot)
             call(cu.cuMemcpyHtoDAsync, address + start, slot.address, length, queue)
             if start + 2 * chunk < size:
-                in_flight.append(Event(context(stream.device.index), stream))
+                in_flight.append(Event(stream))
 
     def run(self, loops: Loops, source: View, destination: View, stream: Stream) -> None:
         with context(stream.device.index):

@@ -14,7 +14,8 @@ from cuda.bindings import driver as cu
 
 from tensorway.adapters.cuda import compiler
 from tensorway.adapters.cuda.compiler import Variant
-from tensorway.adapters.cuda.contexts import Event, call, context, handle_of
+from tensorway.adapters.cuda.contexts import call, context, handle_of
+from tensorway.adapters.cuda.events import Event
 from tensorway.core import _native
 from tensorway.core._native import Operation, Trait, View
 from tensorway.core.devices import drivers
@@ -99,7 +100,8 @@ def _launch(loops: Loops, nest: Nest, is_blank: bool, source: View, destination:
 @cache
 def _side_stream(device: Device) -> Stream:
     """One that none of the caller's work can hold up."""
-    return Stream(device, int(call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))))
+    stream = context(device.index).device.create_stream()
+    return Stream(device, int(stream.handle), stream)
 
 
 @lru_cache(maxsize=256)
@@ -116,7 +118,7 @@ def _terms(affines: tuple[Affine, ...], device: Device) -> tuple[object, bytes]:
     data, stream = b"".join(tables), _side_stream(device)
     block = driver.allocate(len(data), stream)
     call(cu.cuMemcpyHtoDAsync, block.address, data, len(data), handle_of(stream))
-    Event(context(device.index), stream).wait()
+    Event(stream).wait()
     addresses = list(accumulate(map(len, tables[:-1]), initial=block.address))
     # Any stream may still be reading them when they leave the cache.
     held = _native.borrow_storage(0, 0, (1, 0), True, None, lambda: driver.hold(block, device, None))
@@ -132,9 +134,9 @@ def run(loops: Loops, source: View, destination: View, stream: Stream) -> None:
     # All are compiled before any runs, so that a failure leaves nothing half written.
     functions: list[Any] = [compiler.function(launch.variant, device.index) for launch in planned]
     for launch, function in zip(planned, functions, strict=True):
+        # cuda.core 1.3 launches no kernel that takes a struct.
         job = ctypes.create_string_buffer(head + launch.job)
         parameters = (ctypes.c_void_p * 1)(ctypes.addressof(job))
         grid, block = (launch.blocks, 1, 1), (_THREADS, 1, 1)
-        call(
-            cu.cuLaunchKernel, function, *grid, *block, 0, handle_of(stream), ctypes.addressof(parameters), 0
-        )
+        kernel, queue = cu.CUfunction(int(function.handle)), handle_of(stream)
+        call(cu.cuLaunchKernel, kernel, *grid, *block, 0, queue, ctypes.addressof(parameters), 0)

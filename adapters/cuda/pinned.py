@@ -10,12 +10,14 @@ from collections.abc import Callable
 
 from cuda.bindings import driver as cu
 
-from tensorway.adapters.cuda.contexts import Context, Event, active_contexts, call, context
+from tensorway.adapters.cuda.contexts import Context, active_contexts, call, context
+from tensorway.adapters.cuda.events import Source
 from tensorway.adapters.cuda.reaper import Reaper
 from tensorway.core import _native
 from tensorway.core._native import Storage
 from tensorway.core.devices.drivers import Stream
 from tensorway.core.errors import ArgumentError, OutOfMemoryError, TensorwayError
+from tensorway.core.types.device import Device
 
 _LIMIT = "TENSORWAY_PINNED_MIB"
 
@@ -72,6 +74,7 @@ class PinnedPool:
 
         user: the only stream that will use it, if that is known.
         """
+        self._reaper.catch_up()
         block = self._take(_rounded(size))
         return None if block is None else self._lent(block, size, kind, self._idle.append, user)
 
@@ -106,11 +109,11 @@ class PinnedPool:
     def _lent(
         self, block: _Block, size: int, kind: int, give_back: Callable[[_Block], None], user: Stream | None
     ) -> Storage:
-        def record() -> list[Event]:
+        def users() -> list[Source]:
             if user is not None and user.lasts:
-                return [Event(context(user.device.index), user)]
+                return [user]
             # A framework may be copying from it without blocking, as after x.cuda(non_blocking=True).
-            return [Event(each, None) for each in active_contexts()]
+            return [Device("cuda", each.index) for each in active_contexts()]
 
         ticket = [_Return(block, give_back)]
 
@@ -120,5 +123,5 @@ class PinnedPool:
             (kind, 0),
             False,
             None,
-            lambda: self._reaper.hold(ticket.pop(), record),
+            lambda: self._reaper.hold(ticket.pop(), users),
         )

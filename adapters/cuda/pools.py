@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from cuda import core
 from cuda.bindings import driver as cu
 
-from tensorway.adapters.cuda.contexts import Event, call, context, handle_of
+from tensorway.adapters.cuda.contexts import call, context, core_stream
+from tensorway.adapters.cuda.events import Event, beside_captures, is_capturing
 from tensorway.adapters.cuda.reaper import Reaper
 from tensorway.core import _native
 from tensorway.core._native import Storage
@@ -26,47 +29,69 @@ _KEPT = 1 << 30
 
 @cache
 def _pool(index: int) -> Any:
-    properties = cu.CUmemPoolProps()
-    properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-    properties.location.id = index
-    pool = call(cu.cuMemPoolCreate, properties)
-    threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-    call(cu.cuMemPoolSetAttribute, pool, threshold, cu.cuuint64_t(_KEPT))
+    """None where the device has no pools, as some virtual GPUs."""
+    with context(index) as owner:
+        if not owner.device.properties.memory_pools_supported:
+            return None
+        pool = core.DeviceMemoryResource(index, core.DeviceMemoryResourceOptions())
+        threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        call(cu.cuMemPoolSetAttribute, pool.handle, threshold, cu.cuuint64_t(_KEPT))
+    # A framework that has enabled peer access reads another GPU's memory directly, but that covers no pool.
+    for peer in core.Device.get_all_devices():
+        with suppress(TensorwayError), owner:  # a GPU takes only so many peers
+            if peer.device_id != index and peer.can_access_peer(index):
+                pool.peer_accessible_by.add(peer.device_id)
     return pool
 
 
 class _Block(Allocation):
-    __slots__ = ("pointer", "stream")
+    __slots__ = ("buffer", "process", "reaper", "stream")
 
-    def __init__(self, pointer: Any, stream: Stream) -> None:
-        self.pointer, self.stream = pointer, stream
+    def __init__(self, buffer: Any, stream: Stream, reaper: Reaper | None) -> None:
+        self.buffer, self.stream, self.reaper, self.process = buffer, stream, reaper, os.getpid()
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():
-            with suppress(TensorwayError), context(self.stream.device.index):
-                cu.cuMemFreeAsync(self.pointer, handle_of(self.stream))
+        if is_finalizing() or os.getpid() != self.process:
+            return
+        with suppress(TensorwayError):
+            stream = self.stream
+            # Without a pool a free may wait for the device, and in a capture it would join the graph.
+            if self.reaper and (_pool(stream.device.index) is None or is_capturing(stream)):
+                return self.reaper.hold(_Block(self.buffer, stream, None), lambda: [stream])
+            with context(stream.device.index), beside_captures():
+                self.buffer.close(core_stream(stream))
+
+
+def _buffer(size: int, stream: Stream) -> Any:
+    pool = _pool(stream.device.index)
+    with context(stream.device.index) as owner:
+        return (owner.device if pool is None else pool).allocate(size, stream=core_stream(stream))
 
 
 def allocate(size: int, stream: Stream, reaper: Reaper) -> Storage:
     where = device.to_dlpack(stream.device)
     if not size:
         return _native.borrow_storage(0, 0, where, False, None)
-    with context(stream.device.index) as owner:
-        arguments = (size, _pool(owner.index), handle_of(stream))
+    reaper.catch_up()
+    try:
+        buffer = _buffer(size, stream)
+    except OutOfMemoryError:
+        # Memory that was dropped may only be waiting for its streams.
+        reaper.drain()
+        Event(stream).wait()
         try:
-            pointer = call(cu.cuMemAllocFromPoolAsync, *arguments)
+            buffer = _buffer(size, stream)
         except OutOfMemoryError:
-            # Memory that was dropped may only be waiting for its streams.
-            reaper.drain()
-            Event(owner, stream).wait()
-            try:
-                pointer = call(cu.cuMemAllocFromPoolAsync, *arguments)
-            except OutOfMemoryError:
-                call(cu.cuMemPoolTrimTo, _pool(owner.index), 0)
-                free, total = map(size_in_words, call(cu.cuMemGetInfo))
-                raise OutOfMemoryError(
-                    f"cannot allocate {size_in_words(size)} on {stream.device}: {free} of {total} is free. "
-                    "What a framework keeps in its cache does not count as free."
-                ) from None
-    return _native.borrow_storage(int(pointer), size, where, False, _Block(pointer, stream))
+            raise _shortage(size, stream) from None
+    return _native.borrow_storage(int(buffer.handle), size, where, False, _Block(buffer, stream, reaper))
+
+
+def _shortage(size: int, stream: Stream) -> OutOfMemoryError:
+    with context(stream.device.index):
+        if (pool := _pool(stream.device.index)) is not None:
+            call(cu.cuMemPoolTrimTo, pool.handle, 0)
+        free, total = map(size_in_words, call(cu.cuMemGetInfo))
+    return OutOfMemoryError(
+        f"cannot allocate {size_in_words(size)} on {stream.device}: {free} of {total} is free. "
+        "What a framework keeps in its cache does not count as free."
+    )

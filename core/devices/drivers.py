@@ -58,6 +58,9 @@ class Driver(Protocol):
 
     def devices(self) -> Sequence[Device]: ...
 
+    def kernel_obstacle(self, device: Device) -> str | None:
+        """Why `run` cannot work on a device where all else does."""
+
     def device_of(self, address: int) -> Device:
         """Where a pointer leads. It raises for one that the driver does not know."""
 

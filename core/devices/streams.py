@@ -27,9 +27,26 @@ def given(device: Device, stream: Any) -> Stream:
     for name in ("cuda_stream", "ptr"):  # PyTorch and CuPy, before they had that method
         if isinstance(handle := getattr(stream, name, None), int):
             return Stream(device, handle or LEGACY, stream)
+    if hasattr(stream, "stream_id"):
+        return Stream(device, _native_handle(stream) or LEGACY, stream)
     if type(stream) is not int or not 0 <= stream < 2**64:
         raise ArgumentError(f"a stream must be a framework's stream or its handle, not {stream!r}")
     return of_consumer(device, stream)
+
+
+def _native_handle(stream: Any) -> int:
+    """That of a torch.Stream, which may be any device's."""
+    try:
+        return int(stream.native_handle)
+    except (AttributeError, RuntimeError) as error:
+        raise ArgumentError(
+            f"{stream!r} tells no handle: it is not a GPU's, or PyTorch is too old. Pass a torch.cuda.Stream."
+        ) from error
+
+
+def current(device: Device) -> list[Stream]:
+    """The streams on which this thread's next work will run, in the frameworks that tell."""
+    return list(filter(None, (backend.stream(device) for backend in frameworks.loaded_backends())))
 
 
 def of_consumer(device: Device, handle: Any) -> Stream:
@@ -37,14 +54,14 @@ def of_consumer(device: Device, handle: Any) -> Stream:
     stream = Stream(device, handle or LEGACY)
     if stream.lasts:
         return stream
-    current = (backend.stream(device) for backend in frameworks.loaded_backends())
-    return next((each for each in current if each is not None and each == stream), stream)
+    return next((each for each in current(device) if each == stream), stream)
 
 
 class Lease:
     """Owns a device's memory for its views, and lets go once the streams that used it are done."""
 
     __slots__ = (
+        "download",
         "memory",
         "producer",
         "ready",
@@ -69,11 +86,14 @@ class Lease:
         """The stream on which its allocator will reuse the memory after we let go, if that is known."""
         self.producer = producer
         """Orders a consumer's stream after the data, where there is no driver to do it."""
+        self.download: Callable[[View], View] | None = None
+        """Has the producer copy a view to the host, where nothing else can."""
         self.streams = {ready: True}
         """The streams that may use the memory, and whether each may write to it."""
         self.used = False
+        """Whether work other than its owner's may still be queued on it."""
         self.unknown_writer = False
-        """Whether its owner may write to it on a stream that we do not know."""
+        """Whether its owner may write to it, or donate it, on a stream that we do not know."""
         self.unknown_consumer = False
         """Whether it was lent to a consumer whose stream we cannot name later."""
         self.sync_on_free = False
@@ -127,16 +147,30 @@ def track(
         lease.join(stream, not view.readonly)
         return view
     stream = stream.for_any_thread
-    return _native.with_owner(view, Lease(view.buffer, stream, stream if reused_there else None, producer))
+    lease = Lease(view.buffer, stream, stream if reused_there else None, producer)
+    # On a GPU, XLA refuses to donate an array that is still exported. So no read of it may outlast our call.
+    lease.unknown_writer = view.readonly and producer not in (None, _already_there)
+    return _native.with_owner(view, lease)
 
 
-def track_foreign(view: View, stream: Stream, producer: Callable[[Any], object] | None = None) -> View:
+def track_foreign(
+    view: View,
+    stream: Stream,
+    producer: Callable[[Any], object] | None = None,
+    download: Callable[[View], View] | None = None,
+) -> View:
     """As `track`, for an owner whose own stream we do not know."""
     known = _lease(view)
     view = track(view, stream, producer=producer or _already_there)
-    if not known and not view.readonly and (lease := _lease(view)):
-        lease.unknown_writer = True
+    if not known and (lease := _lease(view)):
+        lease.unknown_writer |= not view.readonly
+        lease.download = download
     return view
+
+
+def downloader(view: View) -> Callable[[View], View] | None:
+    lease = _lease(view)
+    return lease.download if lease else None
 
 
 def _already_there(stream: object) -> None:
@@ -144,7 +178,6 @@ def _already_there(stream: object) -> None:
 
 
 def _order(lease: Lease, stream: Stream, writes: bool) -> None:
-    lease.used = True
     earlier = lease.before(stream, writes)
     if not earlier:
         return
@@ -166,6 +199,7 @@ def lend(view: View, stream: Stream | None, writes: bool) -> None:
             drivers.require(view.device, "wait for the tensor's stream").wait(each)
         lend_unordered(view)
         return
+    lease.used = True
     _order(lease, stream, writes)
     lease.join(stream, writes)
     lease.sync_on_free |= isinstance(_native.owner(_native.whole(lease.memory)), Allocation)
@@ -189,6 +223,7 @@ def ready(view: View) -> Stream | None:
     if lease is None:
         return None
     if len(lease.streams) > 1 and drivers.find(view.device):
+        lease.used = True
         _order(lease, lease.ready, False)
     return lease.ready
 
@@ -199,7 +234,9 @@ def on(view: View, stream: Stream) -> View:
     if lease is None:
         return track(view, stream)
     lend(view, stream, writes=True)
-    return _native.with_owner(view, Lease(view.buffer, stream.for_any_thread, None, lease.producer))
+    own = Lease(view.buffer, stream.for_any_thread, None, lease.producer)
+    own.download = lease.download
+    return _native.with_owner(view, own)
 
 
 def note_allocation(view: View) -> None:
@@ -224,25 +261,35 @@ def working(source: View, destination: View) -> Iterator[Stream]:
         _order(lease, stream, writes)
         if writes and lease.unknown_consumer and (driver := drivers.find(stream.device)):
             driver.order(lease.ready.device, stream)
+    is_finished = False
     try:
         yield stream
+        is_finished = destination.device.on_host  # a download returns when the data has arrived
     finally:
-        for lease, writes in leases:
-            _follow(lease, stream, writes)
+        if not is_finished:
+            _follow(leases, stream)
 
 
-def _follow(lease: Lease, stream: Stream, wrote: bool) -> None:
-    later = lease.before(stream, wrote)
-    unknown = lease.unknown_writer or lease.unknown_consumer
-    if (later or unknown) and (driver := drivers.find(stream.device)):
-        for each in later:
-            driver.order(stream, each)
-        if unknown:
+def _follow(leases: list[tuple[Lease, bool]], stream: Stream) -> None:
+    """Orders each lease's other users after the work just queued, which wrote to it or not.
+
+    If the host has to wait for that work, nothing of it is left to hold the memory for.
+    """
+    driver, is_finished = drivers.find(stream.device), False
+    try:
+        if driver and any(lease.unknown_writer or lease.unknown_consumer for lease, _ in leases):
             driver.wait(stream)
+            is_finished = True
+        elif driver:
+            for lease, wrote in leases:
+                for each in lease.before(stream, wrote):
+                    driver.order(stream, each)
+    finally:
+        for lease, _ in [] if is_finished else leases:
+            lease.used = True
 
 
 def give_back(view: View, stream: Stream) -> None:
     """Orders whoever may write to the view after the work that a borrower has queued on that stream."""
     if lease := _lease(view):
-        lease.used = True
-        _follow(lease, stream, False)
+        _follow([(lease, False)], stream)

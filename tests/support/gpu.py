@@ -104,6 +104,24 @@ def paused(stream):
         flag.value = 1
 
 
+@contextmanager
+def capturing(stream, mode="GLOBAL"):
+    """Captures a graph on the stream, and fails if anything has spoiled it by the end of the block."""
+    call(cu.cuStreamBeginCapture, stream, getattr(cu.CUstreamCaptureMode, f"CU_STREAM_CAPTURE_MODE_{mode}"))
+    try:
+        yield
+    finally:
+        status, _ = cu.cuStreamEndCapture(stream)
+    assert not status, "the capture was spoiled"
+
+
+def simulated_machine():
+    """For a test that needs another GPU than the one at hand."""
+    if not is_simulated():
+        pytest.skip("only the simulator can be that GPU")
+    return simulator.machine
+
+
 class Torch:
     name = "torch"
 

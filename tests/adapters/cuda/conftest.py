@@ -7,6 +7,8 @@ import pytest
 from cuda.bindings import driver as cu
 
 import tensorway as tw
+from tensorway.adapters.cuda import pools
+from tensorway.adapters.cuda.events import Event
 from tensorway.core.devices import drivers
 
 from support import gpu, simulator
@@ -48,7 +50,7 @@ def driver(_driver):
 
 @pytest.fixture
 def calls(driver, monkeypatch):
-    """The name of each function of the driver's that tensorway calls."""
+    """The name of each function of the driver's that tensorway calls, itself or through cuda.core."""
     made = []
 
     class Recorder:
@@ -57,8 +59,13 @@ def calls(driver, monkeypatch):
                 made.append(name)
             return getattr(cu, name)
 
-    for module in ("contexts", "driver", "kernel", "pinned", "pools"):
+    def recorded(function, name):
+        return lambda *arguments: made.append(name) or function(*arguments)
+
+    for module in ("contexts", "driver", "events", "kernel", "pinned", "pools"):
         monkeypatch.setattr(f"tensorway.adapters.cuda.{module}.cu", Recorder())
+    monkeypatch.setattr(Event, "precede", recorded(Event.precede, "cuStreamWaitEvent"))
+    monkeypatch.setattr(pools, "_buffer", recorded(pools._buffer, "cuMemAllocFromPoolAsync"))
     return made
 
 

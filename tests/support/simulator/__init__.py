@@ -8,6 +8,7 @@ import ctypes
 import itertools
 import struct
 import subprocess
+import sys
 import tempfile
 import threading
 import traceback
@@ -16,15 +17,18 @@ from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint64
 from importlib.resources import files
 from pathlib import Path
 
-from support.simulator.machine import CAPACITY, DEVICES, Fault, Machine, Queue
+from support.simulator.machine import CAPACITY, DEVICES, Capture, Fault, Machine, Queue
 
-INVALID_VALUE, OUT_OF_MEMORY, NOT_READY = 1, 2, 600
+INVALID_VALUE, OUT_OF_MEMORY, NOT_READY, NOT_SUPPORTED = 1, 2, 600, 801
+CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 900, 901
+_GLOBAL, _RELAXED = 0, 2  # capture modes
 _CONTEXTS = 0xC0000  # a context's handle is this plus its device
 
 machine = Machine()
 _FUNCTIONS = {}
 _handles = itertools.count(0x100000, 16)
-_events, _pools, _modules, _kernels, _active = {}, {}, {}, {}, set()
+_events, _pools, _libraries, _kernels, _active = {}, {}, {}, {}, set()
+_names = {}
 _thread = threading.local()
 _library = None
 
@@ -49,7 +53,19 @@ def install():
 
 @ctypes.CFUNCTYPE(ctypes.c_void_p, c_char_p)
 def _find(name):
-    return ctypes.cast(_FUNCTIONS.get(name.decode()), ctypes.c_void_p).value
+    """cuda.core refuses a driver that lacks a function, so those that are not simulated exist and fault."""
+
+    def missing():
+        raise Fault("it is not simulated")
+
+    if name.decode() not in _FUNCTIONS:
+        missing.__name__ = name.decode()
+        _api("")(missing)
+    return ctypes.cast(_FUNCTIONS[name.decode()], ctypes.c_void_p).value
+
+
+class _Refusal(Exception):
+    """An error that CUDA documents, and that a caller may handle. It holds the status."""
 
 
 def _api(signature):
@@ -57,15 +73,20 @@ def _api(signature):
     kinds = [{"p": c_size_t, "i": c_int, "u": c_uint, "s": c_char_p}[letter] for letter in signature]
 
     def define(function):
-        def call(*arguments):
+        def call(*arguments, is_finalizing=sys.is_finalizing):
+            if is_finalizing():  # cuda.core destroys what is left
+                return 0
             with machine.lock:
                 try:
-                    return function(*arguments) or 0
+                    return machine.errors.get(function.__name__) or function(*arguments) or 0
+                except _Refusal as refusal:
+                    return refusal.args[0]
                 except Exception:
                     machine.faults.append(f"{function.__name__}: {traceback.format_exc()}")
                     return INVALID_VALUE
 
         _FUNCTIONS[function.__name__] = ctypes.CFUNCTYPE(c_int, *kinds)(call)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_FUNCTIONS[function.__name__]))  # it outlives this module
         return function
 
     return define
@@ -94,6 +115,25 @@ def _queue(handle):
     return queue
 
 
+def _spoil(queues):
+    """A call that conflicts with captures fails, and so do they."""
+    if captures := [each.capture for each in queues if each.capture]:
+        for capture in captures:
+            capture.is_valid = False
+        raise _Refusal(CAPTURE_UNSUPPORTED)
+
+
+def _unsafe_in_captures():
+    """The rule of cuThreadExchangeStreamCaptureMode, for a call that is no part of any capture."""
+    mode = getattr(_thread, "mode", _GLOBAL)
+    _spoil(
+        queue
+        for queue in machine.queues
+        if queue.capture and _RELAXED not in (mode, queue.capture.mode)
+        if queue.capture.thread == threading.get_ident() or mode == queue.capture.mode == _GLOBAL
+    )
+
+
 def _enqueue(stream, blocks, work):
     def step():
         with ExitStack() as stack:
@@ -106,7 +146,7 @@ def _enqueue(stream, blocks, work):
 
 def _local(address, size=1):
     block = machine.block_at(address, size)
-    if block.device != _current():
+    if _current() not in block.reached_by:
         raise Fault(f"the memory at {address:#x} is another device's")
     return block
 
@@ -136,7 +176,29 @@ def cuDeviceGet(out, index):
 
 @_api("pii")
 def cuDeviceGetAttribute(out, attribute, device):
-    _give(out, {75: 9, 76: 0}[attribute], c_int)
+    _give(
+        out,
+        {75: machine.architecture // 10, 76: machine.architecture % 10, 115: machine.has_pools}[attribute],
+        c_int,
+    )
+
+
+@_api("pii")
+def cuDeviceCanAccessPeer(out, device, peer):
+    _give(out, machine.has_peers and device != peer, c_int)
+
+
+@_api("ip")
+def cuGetErrorName(status, out):
+    from cuda.bindings.driver import CUresult
+
+    name = _names.setdefault(status, ctypes.create_string_buffer(CUresult(status).name.encode()))
+    _give(out, ctypes.addressof(name))
+
+
+@_api("ip")
+def cuGetErrorString(status, out):
+    cuGetErrorName(status, out)
 
 
 @_api("pi")
@@ -161,8 +223,44 @@ def cuCtxPopCurrent(out):
 
 
 @_api("p")
+def cuCtxGetCurrent(out):
+    _give(out, _CONTEXTS + _current() if getattr(_thread, "contexts", None) else 0)
+
+
+@_api("p")
+def cuCtxSetCurrent(context):
+    _thread.contexts = getattr(_thread, "contexts", [])[:-1] + [context - _CONTEXTS] * bool(context)
+
+
+@_api("p")
+def cuCtxGetDevice(out):
+    _give(out, _current(), c_int)
+
+
+# Captures. The work that they would record is not simulated, only what spoils them.
+
+
+@_api("p")
 def cuThreadExchangeStreamCaptureMode(mode):
-    pass
+    given = c_int.from_address(mode)
+    given.value, _thread.mode = getattr(_thread, "mode", _GLOBAL), given.value
+
+
+@_api("pi")
+def cuStreamBeginCapture(stream, mode):
+    _queue(stream).capture = Capture(mode, threading.get_ident())
+
+
+@_api("pp")
+def cuStreamIsCapturing(stream, out):
+    capture = _queue(stream).capture
+    _give(out, 0 if capture is None else 1 if capture.is_valid else 2, c_int)
+
+
+@_api("pp")
+def cuStreamEndCapture(stream, graph):
+    capture, _queue(stream).capture = _queue(stream).capture, None
+    return 0 if capture.is_valid else CAPTURE_INVALIDATED
 
 
 # Streams and events
@@ -172,6 +270,22 @@ def cuThreadExchangeStreamCaptureMode(mode):
 def cuStreamCreate(out, flags):
     machine.queues.append(Queue(_current()))
     _new(out, machine.streams, machine.queues[-1])
+
+
+@_api("pui")
+def cuStreamCreateWithPriority(out, flags, priority):
+    cuStreamCreate(out, flags)
+
+
+@_api("pp")
+def cuCtxGetStreamPriorityRange(least, greatest):
+    _give(least, 0, c_int)
+    _give(greatest, -5, c_int)
+
+
+@_api("pp")
+def cuStreamGetCtx(stream, out):
+    _give(out, _CONTEXTS + (_current() if stream < 3 else machine.streams[stream].device))
 
 
 @_api("p")
@@ -202,11 +316,13 @@ def _record(event, device, marks):
 
 @_api("pp")
 def cuEventRecord(event, stream):
+    _spoil([_queue(stream)])  # in CUDA, the first query of such an event does that
     _record(event, _current(), [_queue(stream).mark()])
 
 
 @_api("pp")
 def cuCtxRecordEvent(context, event):
+    _spoil(each for each in machine.queues if each.device == context - _CONTEXTS)
     _record(event, context - _CONTEXTS, machine.everything(context - _CONTEXTS))
 
 
@@ -217,11 +333,13 @@ def cuStreamWaitEvent(stream, event, flags):
 
 @_api("p")
 def cuEventQuery(event):
+    _unsafe_in_captures()
     return NOT_READY if machine.is_blocked(_events[event][1]) else 0
 
 
 @_api("p")
 def cuEventSynchronize(event):
+    _unsafe_in_captures()
     machine.finish(_events[event][1])
 
 
@@ -232,7 +350,27 @@ def cuEventSynchronize(event):
 def cuMemPoolCreate(out, properties):
     kind, _, place, device = struct.unpack("4i", ctypes.string_at(properties, 16))
     assert (kind, place) == (1, 1)
-    _new(out, _pools, device)
+    if not machine.has_pools:
+        return NOT_SUPPORTED
+    _new(out, _pools, [device])  # and then the peers that may reach it
+    return 0
+
+
+@_api("p")
+def cuMemPoolDestroy(pool):
+    pass
+
+
+@_api("ppp")
+def cuMemPoolSetAccess(pool, descriptions, count):
+    for place, peer, access in struct.iter_unpack("3i", ctypes.string_at(descriptions, 12 * count)):
+        assert (place, bool(access and not machine.has_peers)) == (1, False)
+        _pools[pool][1:] = [each for each in _pools[pool][1:] if each != peer] + [peer] * (access == 3)
+
+
+@_api("ppp")
+def cuMemPoolGetAccess(out, pool, location):
+    _give(out, 3 * (c_int.from_address(location + 4).value in _pools[pool]), c_int)
 
 
 @_api("pip")
@@ -253,8 +391,11 @@ def cuMemGetInfo(free, total):
 
 @_api("pppp")
 def cuMemAllocFromPoolAsync(out, size, pool, stream):
-    assert _queue(stream).device == _pools[pool]
-    return cuMemAlloc(out, size)
+    assert _queue(stream).device == _pools[pool][0]
+    if status := cuMemAlloc(out, size):
+        return status
+    machine.blocks[c_uint64.from_address(out).value].reached_by = _pools[pool]
+    return 0
 
 
 @_api("pp")
@@ -269,8 +410,13 @@ def cuMemAlloc(out, size):
 @_api("pp")
 def cuMemFreeAsync(address, stream):
     block, queue = machine.blocks[address], _queue(stream)
+    if not machine.has_pools:
+        return NOT_SUPPORTED
+    _spoil([queue])  # a capture frees only what it allocated
+    _unsafe_in_captures()
     queue.pending.append(lambda: machine.free(block))
     machine.is_blocked([queue.mark()])  # as early as CUDA may
+    return 0
 
 
 @_api("p")
@@ -336,21 +482,26 @@ def cuMemcpyPeerAsync(to, to_context, given, given_context, size, stream):
 # Kernels
 
 
-@_api("pp")
-def cuModuleLoadData(out, image):
+@_api("ppppuppu")
+def cuLibraryLoadData(out, image, *options):
     assert ctypes.string_at(image, 4) == b"\x7fELF"
-    _new(out, _modules, _current())
+    _new(out, _libraries, None)
+
+
+@_api("p")
+def cuLibraryUnload(library):
+    del _libraries[library]
 
 
 @_api("pps")
-def cuModuleGetFunction(out, module, name):
-    _new(out, _kernels, (_modules[module], [int(each) for each in name.split(b"_")[2:]]))
+def cuLibraryGetKernel(out, library, name):
+    _new(out, _kernels, (library, [int(each) for each in name.split(b"_")[2:]]))
 
 
 @_api("puuuuuuuppp")
 def cuLaunchKernel(function, blocks, y, z, threads, threads_y, threads_z, shared, stream, parameters, extra):
-    device, variant = _kernels[function]
-    assert (device, y, z, threads_y, threads_z) == (_current(), 1, 1, 1, 1)
+    library, variant = _kernels[function]
+    assert (library in _libraries, y, z, threads_y, threads_z) == (True, 1, 1, 1, 1)
     assert blocks
     assert 0 < threads <= 1024
     job = ctypes.string_at(c_size_t.from_address(parameters).value, _library.job_size(variant[6]))

@@ -6,8 +6,11 @@
 extern "C" {
 void* (*find_function)(const char*);
 
+static int do_nothing() { return 0; }
+
 int cuGetProcAddress_v2(const char* name, void** function, int, unsigned long long, int* status) {
-  *function = find_function(name);
+  // cuda.core calls this one as a thread or the process ends, when Python can no longer run.
+  *function = strcmp(name, "cuDevicePrimaryCtxRelease") ? find_function(name) : (void*)do_nothing;
   if (status) *status = !*function;
   return 0;
 }

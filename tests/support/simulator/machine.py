@@ -9,6 +9,7 @@ import mmap
 import threading
 from collections import deque
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 DEVICES, CAPACITY = 2, 1 << 30
 
@@ -27,6 +28,7 @@ class Block:
 
     def __init__(self, size, device):
         self.size, self.device, self.freed = size, device, False
+        self.reached_by = [device]
         padded = -(-size // 256) * 256
         self.length = -(-padded // mmap.PAGESIZE) * mmap.PAGESIZE
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
@@ -50,11 +52,19 @@ class Block:
         _libc.madvise(self.pages, self.length, mmap.MADV_DONTNEED)
 
 
+@dataclass
+class Capture:
+    mode: int
+    thread: int
+    is_valid: bool = True
+
+
 class Queue:
     """A stream."""
 
     def __init__(self, device):
         self.device, self.pending, self.done, self.paused = device, deque(), 0, False
+        self.capture = None
 
     def mark(self):
         return self, self.done + len(self.pending)
@@ -69,6 +79,8 @@ class Machine:
         self.blocks = {}
         self.pinned = {}
         self.faults = []
+        self.errors = {}  # the status with which a function fails, by its name
+        self.architecture, self.has_pools, self.has_peers = 90, True, True
 
     def block_at(self, address, size=1):
         for block in reversed(self.blocks.values()):
