@@ -10,9 +10,10 @@ from tensorway.core._native import as_tensor, cast, convert, reshape, to_device
 from tensorway.core.backends import registry
 from tensorway.core.backends.base import Backend
 from tensorway.core.copy.reasons import Reason, size_in_words
+from tensorway.core.errors import DeviceError, ExchangeError
 from tensorway.core.exchange import foreign
 from tensorway.core.tensors.tensor import Tensor
-from tensorway.core.types.device import DeviceLike
+from tensorway.core.types.device import Device, DeviceLike
 from tensorway.core.types.dtypes import DTypeLike
 from tensorway.core.types.natives import Nulls
 
@@ -40,12 +41,24 @@ def backend_of(x: object) -> Backend[Any] | None:
     return _native.backend_of(x)
 
 
-def from_dlpack(x: object, *, copy: bool | None = None, stream: object = None) -> Tensor:
+def from_dlpack(
+    x: object, *, device: DeviceLike = None, copy: bool | None = None, stream: object = None
+) -> Tensor:
     """A Tensor on the memory of a DLPack producer or capsule. A capsule is consumed.
 
+    device: where the result must be. If tensorway cannot take it there, the producer is asked to.
     stream: a framework's stream or a handle, which becomes the stream of a device tensor. A producer orders
         it after its own work. For a capsule, it is the stream that its producer was given.
     """
+    if device is not None:
+        where = Device(device)
+        try:
+            moved: Tensor = convert(from_dlpack(x, stream=stream), "tensorway", device=where, copy=copy)
+            return moved
+        except (DeviceError, ExchangeError):
+            if _native.backend_of(x) or not hasattr(x, "__dlpack__"):
+                raise
+            return as_tensor(foreign.moved_by(x, where, copy))
     # A backend knows what its framework's capsules leave out.
     if stream is None and (hasattr(x, "__dlpack__") or _native.backend_of(x)):
         return as_tensor(x, copy=copy)

@@ -5,6 +5,7 @@ A driver does it where there is one, and otherwise a framework that drives both 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,18 @@ from tensorway.core.types.shapes import Shape
 
 ALIGNMENT = 64
 _DRIVER_ALIGNMENT = 256
+_UNFIT_RESULT = Trait.NOT_DENSE | Trait.READ_ONLY | Trait.SCATTERED | Trait.ENCODINGS
+
+
+def _settle_bools(moved: View) -> None:
+    """Bytes cross the bus as they are, but every copy gives bools of 0 or 1."""
+    if moved.dtype is not dtypes.bool:
+        return
+    if not moved.device.on_host:
+        transfers.run(moved, moved, Transform(Mode.STORAGE))
+    elif _native.traits(_native.with_bools_checked(moved)) & Trait.LOOSE_BOOLS:
+        codes = _native.to_ndarray(moved).view("uint8")
+        codes.clip(0, 1, out=codes)
 
 
 @dataclass(slots=True)
@@ -42,6 +55,8 @@ class Move:
         shape = StridedShape(view.shape, view.dtype, None, _native.traits(view) & Trait.UNPACKED)
         result, moved = allocate(shape, view, self.device, target)
         transfers.copy(view, moved)
+        if not view.device.on_host:  # the planner has checked those on the host
+            _settle_bools(moved)
         _native.set_metadata(moved, view._metadata)
         return result, moved
 
@@ -62,6 +77,8 @@ class FrameworkMove(Move):
         moved, copied = _native.describe(self.carrier.transfer(value, self.device))
         if copied:
             raise DeviceError(f"{self.carrier.name} cannot share what it moved: {copied}")
+        if moved.device.on_host:
+            _settle_bools(moved)
         _native.set_metadata(moved, view._metadata)
         return None, moved
 
@@ -71,6 +88,21 @@ class FrameworkMove(Move):
         if unfit := reasons_for(destination, self.carrier.refuses):
             raise DeviceError(f"{self.carrier.name} cannot write to it on {self.device}: {'; '.join(unfit)}")
         self.carrier.assign(self.carrier.receive(destination), self.carrier.receive(view))
+
+
+@dataclass(slots=True)
+class ProducerMove(Move):
+    """To the host, by the DLPack producer that the memory came from."""
+
+    download: Callable[[View], View]
+
+    def carry(
+        self, view: View, value: object = None, target: DeviceBackend | None = None
+    ) -> tuple[Any, View]:
+        moved = _native.with_bools_checked(self.download(view))
+        _native.set_metadata(moved, view._metadata)
+        is_fit = not _native.traits(moved) & _UNFIT_RESULT and not moved.address % ALIGNMENT
+        return None, moved if is_fit and moved.nbytes == moved.buffer.size else _native.dense_copy(moved)
 
 
 @dataclass(slots=True)
@@ -99,12 +131,14 @@ def plan_move(
 ) -> PlannedMove | None:
     """The move that brings the view to the wanted device as that dtype and shape, or None if it is there."""
     here = view.device
-    route = _route(here, wanted, source, target)
+    route = _route(view, wanted, source, target)
     if not (there := route.device if route else here).on_host:
         target.require_on(there, dtype)
     if route is None:
         return None
     reason = Reason(f"it moves from {here} to {there}", "device", asked=wanted is not None)
+    if isinstance(route, ProducerMove):
+        return PlannedMove(route, reason, target.refuses & Trait.BIT_PACKED, target, comes_first=True)
     if not isinstance(route, FrameworkMove):
         refuses = Trait.NOT_DENSE | Trait.LOOSE_BOOLS | target.refuses & (Trait.ENCODINGS | Trait.BIT_PACKED)
         return PlannedMove(route, reason, refuses, target, by_kernel=here.on_host and there.on_host)
@@ -126,8 +160,9 @@ def require_kernel(here: Device, move: PlannedMove | None, reasons: list[Reason]
 
 
 def _route(
-    here: Device, wanted: Device | None, source: DeviceBackend | None, target: DeviceBackend
+    view: View, wanted: Device | None, source: DeviceBackend | None, target: DeviceBackend
 ) -> Move | None:
+    here = view.device
     if wanted is None and here.on_host and not target.reaches(here):
         return find(here, target.default_device(), source, target)
     if wanted is None or wanted == here or (wanted == CPU and here.on_host):
@@ -138,7 +173,7 @@ def _route(
     if not target.reaches(wanted):
         causes = filter(None, (_has(target), target.lacks(wanted), drivers.absence(wanted)))
         raise DeviceError(f"cannot place a tensor on {wanted}: {'; '.join(causes)}")
-    return find(here, wanted, source, target)
+    return _find_for(view, wanted, source, target)
 
 
 def _has(backend: DeviceBackend) -> str:
@@ -151,6 +186,15 @@ def find(here: Device, wanted: Device, *preferred: DeviceBackend | None) -> Move
     if all(map(drivers.find, ends)) and drivers.processor(wanted) == wanted:
         return Move(wanted)
     return _by_framework(here, wanted, *preferred)
+
+
+def _find_for(view: View, wanted: Device, *preferred: DeviceBackend | None) -> Move:
+    try:
+        return find(view.device, wanted, *preferred)
+    except DeviceError:
+        if wanted == CPU and (download := streams.downloader(view)):
+            return ProducerMove(CPU, download)
+        raise
 
 
 def _by_framework(here: Device, wanted: Device, *preferred: DeviceBackend | None) -> FrameworkMove:
@@ -171,7 +215,7 @@ def device_for_copy(view: View) -> Device:
 
 def carried(view: View, device: Device) -> View:
     """A dense copy on another device."""
-    return find(view.device, device).carry(view)[1]
+    return _find_for(view, device).carry(view)[1]
 
 
 def new_bytes(size: int, where: Device, alignment: int, zeroed: bool, like: View | None = None) -> View:
@@ -181,6 +225,8 @@ def new_bytes(size: int, where: Device, alignment: int, zeroed: bool, like: View
     if where is CPU or where == CPU:
         return _native.whole(_native.allocate_storage(size, zeroed, max(alignment, ALIGNMENT)))
     move = find(CPU, where)
+    if _is_opaque(where):  # a handle has no alignment
+        return move.carry(new_bytes(size, CPU, 1, zeroed=True))[1]
     if isinstance(move, FrameworkMove):  # which allocates at an alignment of its own choosing
         _, block = move.carry(new_bytes(size + alignment, CPU, 1, zeroed=True))
     else:
@@ -193,10 +239,18 @@ def new_bytes(size: int, where: Device, alignment: int, zeroed: bool, like: View
     )
 
 
+def _is_opaque(where: Device) -> bool:
+    return _native.is_opaque(device.to_dlpack(where)[0])
+
+
 def narrowed(raw: View, owner: object) -> View:
     """The same bytes on a Storage that is just those bytes. `owner` must keep them alive."""
     where = device.to_dlpack(raw.device)
-    return _native.whole(_native.borrow_storage(raw.address, raw.size, where, raw.readonly, owner))
+    if not _is_opaque(raw.device):
+        return _native.whole(_native.borrow_storage(raw.address, raw.size, where, raw.readonly, owner))
+    offset = raw.address - raw.buffer.address  # such a Storage must start at the handle
+    storage = _native.borrow_storage(raw.buffer.address, offset + raw.size, where, raw.readonly, owner)
+    return _native.as_strided(_native.whole(storage), [raw.size], dtypes.uint8, offset=offset)
 
 
 def allocate(
@@ -245,7 +299,7 @@ def copy_on_device(source: View, destination: View, transform: Transform) -> Non
         return _by_framework(CPU, destination.device).assign(staged, destination)
     if device_for_copy(source) != (place := device_for_copy(destination)):
         is_plain = transfers.is_plain_copy(Loops(*transform.loops(source, destination)), source, destination)
-        if is_plain and type(find(source.device, place)) is Move:
+        if is_plain and type(_find_for(source, place)) is Move:
             return transfers.copy(source, destination)
         source = carried(source, place)
     transfers.run(source, destination, transform)

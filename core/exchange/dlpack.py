@@ -9,7 +9,7 @@ from tensorway.core._native import View
 from tensorway.core.devices import streams
 from tensorway.core.errors import ArgumentError, DeviceError, ExchangeError
 from tensorway.core.types import device
-from tensorway.core.types.device import Device
+from tensorway.core.types.device import CPU, Device
 
 
 def export(
@@ -37,9 +37,14 @@ def export(
         )
     if not _native.is_on_host(view):
         lend_to_consumer(view, stream)
-    elif wanted is not None and wanted.kind == "cpu":
+    elif wanted is None or wanted == CPU:
         view = _native.as_cpu(view)
     return _native.to_capsule(view, versioned, view.buffer is not tensor.buffer)
+
+
+def exported_device(view: View) -> tuple[int, int]:
+    """PyTorch 2.13 and ONNX Runtime 1.32 refuse pinned memory's own type, so it has to be asked for."""
+    return device.to_dlpack(CPU if _native.is_on_host(view) else view.device)
 
 
 def lend_to_consumer(view: View, stream: int | None) -> None:

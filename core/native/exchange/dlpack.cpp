@@ -45,15 +45,23 @@ Managed* make_export(const View& view) {
     strides[i] = usable ? axis.stride / itemsize : dense;
     dense *= std::max<int64_t>(axis.length, 1);
   }
-  managed->dl_tensor = {reinterpret_cast<void*>(view.address),
+  const uintptr_t data = is_opaque(view.device) ? storage_of(view.storage).address : view.address;
+  managed->dl_tensor = {reinterpret_cast<void*>(data),
                         view.device,
                         static_cast<int32_t>(rank),
                         {view.dtype->code, view.dtype->bits, 1},
                         shape,
                         strides,
-                        0};
+                        view.address - data};
   managed->manager_ctx = view.storage.inc_ref().ptr();
   managed->deleter = delete_export<Managed>;
+  return managed;
+}
+
+DLManagedTensorVersioned* make_versioned(const View& view, uint64_t flags) {
+  auto* managed = make_export<DLManagedTensorVersioned>(view);
+  managed->version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
+  managed->flags = flags;
   return managed;
 }
 
@@ -129,6 +137,12 @@ View describe(const DLTensor& tensor, uint64_t flags) {
   if (view.device.device_type == kDLCPU) view.device.device_id = 0;
   view.readonly = flags & DLPACK_FLAG_BITMASK_READ_ONLY;
   view.settle(tensor.strides != nullptr);
+  if (is_opaque(view.device)) {
+    view.handle = reinterpret_cast<uintptr_t>(tensor.data);
+    if (tensor.byte_offset > kMaxBytes || tensor.byte_offset < static_cast<uint64_t>(-view.low))
+      fail("ExchangeError", "the DLPack tensor reaches outside its buffer, at an offset of {} bytes",
+           tensor.byte_offset);
+  }
   return view;
 }
 
@@ -151,9 +165,8 @@ View from_managed(DLManagedTensorVersioned* managed, nb::handle owner) {
 }
 
 DLManagedTensorVersioned* to_managed(const View& view, uint64_t flags) {
-  auto* managed = make_export<DLManagedTensorVersioned>(view);
-  managed->version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
-  managed->flags = flags;
+  auto* managed = make_versioned(view, flags);
+  if (on_host(view.device)) managed->dl_tensor.device = kCpu;
   return managed;
 }
 
@@ -162,7 +175,7 @@ uint64_t dlpack_flags(const View& view, bool copied) {
 }
 
 nb::object to_capsule(const View& view, bool versioned, bool copied) {
-  return versioned ? enclose(to_managed(view, dlpack_flags(view, copied)))
+  return versioned ? enclose(make_versioned(view, dlpack_flags(view, copied)))
                    : enclose(make_export<DLManagedTensor>(view));
 }
 

@@ -16,6 +16,7 @@ View from_capsule(nb::handle capsule, nb::handle owner);
 View from_managed(DLManagedTensorVersioned* managed, nb::handle owner);
 
 // The caller has checked that the consumer can take the view's traits.
+// The exchange API cannot ask for a device, so to_managed gives pinned memory as the CPU's.
 DLManagedTensorVersioned* to_managed(const View& view, uint64_t flags);
 nb::object to_capsule(const View& view, bool versioned, bool copied);
 uint64_t dlpack_flags(const View& view, bool copied);

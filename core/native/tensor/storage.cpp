@@ -133,6 +133,7 @@ void bind_storage(nb::module_& module) {
   Storage::mark = interned("_tensorway_storage");
   module.attr("Storage") = Storage::type;
   module.attr("MARK") = Storage::mark;
+  module.def("is_opaque", [](int kind) { return is_opaque({static_cast<DLDeviceType>(kind), 0}); });
 
   const auto method = [](auto read) {
     return nb::cpp_function(

@@ -53,6 +53,13 @@ inline bool on_host(DLDevice device) {
          device.device_type == kDLROCMHost;
 }
 
+// Whether memory is named by a handle, such as a cl_mem, to which no offset may be added. A Storage there
+// starts at the start of its buffer, so its address is the handle, and a view's distance from it the offset.
+inline bool is_opaque(DLDevice device) {
+  return device.device_type == kDLOpenCL || device.device_type == kDLVulkan ||
+         device.device_type == kDLMetal || device.device_type == kDLWebGPU;
+}
+
 // The body of a bf_getbuffer slot: `fill` returns as PyObject_GetBuffer does, or throws.
 template <typename Fill>
 int export_buffer(DLDevice device, Py_buffer* buffer, Fill fill) {

@@ -49,14 +49,14 @@ void View::settle(bool strided) {
   if (address < static_cast<uintptr_t>(-low) || address + high < address)
     fail("ExchangeError", "the strides reach outside the address space");
   if (readonly) traits |= kReadOnly;
-  if (!aligned) traits |= kUnaligned;
+  if (!aligned && !is_opaque(device)) traits |= kUnaligned;
 }
 
 bool View::reuse(nb::handle known) {
   if (!known || !known.type().is(Storage::type)) return false;
   const Storage& span = storage_of(known);
   // The memory may have moved since it was marked, as after PyTorch's share_memory_().
-  if (!inside(span.address, span.size)) return false;
+  if (!inside(span.address, span.size) || (handle && handle != span.address)) return false;
   // Nothing that is reached from a read-only view may be writable, its Storage included.
   const bool seals = readonly && !span.readonly;
   storage =
@@ -67,7 +67,8 @@ bool View::reuse(nb::handle known) {
 }
 
 void View::hold(Claim&& claim) {
-  storage = make_storage(address + low, high - low, device, readonly, std::move(claim));
+  const uintptr_t start = handle ? handle : address + low;
+  storage = make_storage(start, address + high - start, device, readonly, std::move(claim));
 }
 
 void View::attach(nb::handle owner, Claim&& claim) {

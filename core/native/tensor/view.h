@@ -19,10 +19,11 @@ struct View : StridedShape {
   uintptr_t address = 0;  // of the first element
   DLDevice device = kCpu;
   bool readonly = false;
-  nb::object storage;   // null once closed
-  nb::object metadata;  // null, or the Metadata of these elements
-  nb::object info;      // null, or the TensorInfo that this very view was made from
-  nb::object origin;    // null, or a framework's value on this memory, which is told of our writes
+  nb::object storage;    // null once closed
+  nb::object metadata;   // null, or the Metadata of these elements
+  nb::object info;       // null, or the TensorInfo that this very view was made from
+  nb::object origin;     // null, or a framework's value on this memory, which is told of our writes
+  uintptr_t handle = 0;  // of an opaque buffer, until the view is on a Storage
 
   static inline nb::handle type, tensor_type;
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import tensorway as tw
 
@@ -32,13 +33,20 @@ class Stream:
         return 0, 0xA0
 
 
+class AnyDevicesStream:
+    """What a torch.Stream on a GPU shows."""
+
+    stream_id, native_handle = 3, 0xA0
+
+
 def consume(tensor, stream):
     capsules.release(capsules.consume(tensor.__dlpack__(stream=stream, max_version=(1, 0))))
 
 
 @pytest.mark.parametrize("kind", [Recorder, OldRecorder])
 @pytest.mark.parametrize(
-    ("given", "asked", "own"), [(None, None, 1), (0xA0, 0xA0, 0xA0), (Stream(), 0xA0, 0xA0)]
+    ("given", "asked", "own"),
+    [(None, None, 1), (0xA0, 0xA0, 0xA0), (Stream(), 0xA0, 0xA0), (AnyDevicesStream(), 0xA0, 0xA0)],
 )
 def test_a_producer_is_told_the_stream_that_the_tensor_then_knows(kind, given, asked, own):
     producer = kind()
@@ -83,6 +91,11 @@ def test_an_owners_bad_stream_is_refused_and_nothing_is_released(stream):
     with pytest.raises(tw.ArgumentError, match="a stream must be"):
         tw.Tensor.wrap(4096, INFO, device="cuda:63", stream=stream, release=released.append)
     assert released == []
+
+
+def test_a_torch_stream_of_the_cpu_is_refused():
+    with pytest.raises(tw.ArgumentError, match="not a GPU's"):
+        tw.Tensor.wrap(4096, INFO, device="cuda:63", stream=torch.Stream("cpu"))
 
 
 def test_host_memory_has_no_stream():
