@@ -24,6 +24,11 @@ from tensorway.core.types.device import Device
 
 # each package that is no backend, and the extra that brings it
 _LIBRARIES = {"safetensors": "safetensors", "onnx": "onnx", "onnxscript": "export"}
+# Each framework's builds, which all install into one folder and overwrite each other.
+_BUILDS = {
+    "onnxruntime": ("onnxruntime", *(f"onnxruntime-{each}" for each in ("gpu", "openvino", "directml"))),
+    "cupy": ("cupy", "cupy-cuda12x", "cupy-cuda13x"),
+}
 _CASES = ("float32", "bfloat16", "transposed", "reversed", "read-only")
 
 
@@ -46,8 +51,10 @@ def doctor(as_json: bool) -> None:
         ]
     libraries = {name: _version(name) for name in _LIBRARIES}
     outcomes = [result or "" for each in hand_offs for result in each["results"].values()]
-    ok = not any(each["error"] for each in frameworks) and not any(
-        each.startswith("fails") for each in outcomes
+    ok = not (
+        any(each["error"] for each in frameworks)
+        or any(each["faults"] for each in gpus.values())
+        or any(each.startswith("fails") for each in outcomes)
     )
     versions = {
         "tensorway": _version("tensorway"),
@@ -84,6 +91,7 @@ def doctor(as_json: bool) -> None:
         show_table(("package", "version", "devices"), rows)
         say(
             *(f"{kind}: {found['missing'] or ', '.join(found['devices'])}" for kind, found in gpus.items()),
+            *(f"{fault}." for found in gpus.values() for fault in found["faults"]),
             "",
         )
         if hand_offs:
@@ -122,6 +130,10 @@ def _framework(adapter: Adapter) -> dict[str, Any]:
             found["version"] = str(sys.modules[adapter.framework].__version__)
         except Exception as error:  # a broken install raises anything, and is what a doctor is for
             found["error"] = f"broken: {gist(error.__cause__ or error)}"
+    if len(builds := list(filter(_version, _BUILDS.get(adapter.framework, ())))) > 1:
+        found["error"] = (
+            f"broken: {' and '.join(builds)} overwrite each other. Uninstall them all, then install one"
+        )
     return found
 
 
@@ -136,8 +148,13 @@ def _plugin(name: str) -> dict[str, Any]:
 
 
 def _gpus(kind: str) -> dict[str, Any]:
-    devices = [str(each) for each in drivers.devices() if each.kind == kind]
-    return {"devices": devices, "missing": drivers.absence(Device(kind))}
+    devices = [each for each in drivers.devices() if each.kind == kind]
+    faults = (drivers.require(each, "check it").kernel_obstacle(each) for each in devices)
+    return {
+        "devices": list(map(str, devices)),
+        "missing": drivers.absence(Device(kind)),
+        "faults": list(filter(None, faults)),
+    }
 
 
 def _try(source: str, target: str, case: str) -> str | None:
