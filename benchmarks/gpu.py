@@ -1,7 +1,9 @@
-"""Hand-offs, transfers and normalize on a GPU, beside PyTorch and CuPy. Without one it measures nothing."""
+"""Hand-offs, transfers and normalize on a GPU, beside PyTorch and CuPy. Without one it measures nothing.
+
+Name some of hand_offs, transfers and normalize to run only those.
+"""
 
 import sys
-from functools import partial
 
 import torch
 from timing import nanoseconds, print_machine, table
@@ -26,7 +28,9 @@ def compared(rows, label, target, ours, peers, names, **options):
         )
 
 
-def hand_offs(rows, cupy):
+def hand_offs(rows):
+    import cupy
+
     names = {
         "tw": tw,
         "torch": torch,
@@ -99,9 +103,10 @@ def main():
 
     print_machine()
     print(f"{torch.cuda.get_device_name()}, CuPy {cupy.__version__}, {tw.get_num_threads()} threads")
-    for measure in (partial(hand_offs, cupy=cupy), transfers, normalize):
+    parts = {measure.__name__: measure for measure in (hand_offs, transfers, normalize)}
+    for name in sys.argv[1:] or parts:
         rows = []
-        measure(rows)
+        parts[name](rows)
         table(["work", "tensorway, µs", "peer, µs", "ratio", "target", "peer"], rows)
 
 
