@@ -11,7 +11,7 @@ from tensorway.core.backends import registry
 from tensorway.core.backends.base import Backend
 from tensorway.core.copy.reasons import Reason, size_in_words
 from tensorway.core.errors import DeviceError, ExchangeError
-from tensorway.core.exchange import foreign
+from tensorway.core.exchange import foreign, producer_moves
 from tensorway.core.tensors.tensor import Tensor
 from tensorway.core.types.device import Device, DeviceLike
 from tensorway.core.types.dtypes import DTypeLike
@@ -58,7 +58,7 @@ def from_dlpack(
         except (DeviceError, ExchangeError):
             if _native.backend_of(x) or not hasattr(x, "__dlpack__"):
                 raise
-            return as_tensor(foreign.moved_by(x, where, copy))
+            return as_tensor(producer_moves.moved_by(x, where, copy))
     # A backend knows what its framework's capsules leave out.
     if stream is None and (hasattr(x, "__dlpack__") or _native.backend_of(x)):
         return as_tensor(x, copy=copy)

@@ -18,6 +18,7 @@ from pathlib import Path
 
 KIT = Path(__file__).resolve().parent
 BENCHMARKS = {"hand_offs": 40, "transfers": 40, "normalize": 80}  # the seconds that each may take
+DRIVER = "import tensorway as tw; print(tw.zeros(1, device='cuda'))"
 VERSIONS = """
 import importlib.metadata as m, re, sys
 print("Python", sys.version)
@@ -161,6 +162,8 @@ def main():
         run.step("GPU", "nvidia-smi", limit=10, matters=not is_simulated)
         if run.install():
             run.step("Versions", sys.executable, "-c", VERSIONS, limit=20)
+            if not is_simulated:  # without a driver the tests only skip
+                run.step("Driver", sys.executable, "-c", DRIVER, limit=30)
             for name, limit in BENCHMARKS.items():
                 run.step(f"Benchmark: {name}", sys.executable, "benchmarks/gpu.py", name, limit=limit)
             run.tests(arguments)

@@ -19,9 +19,10 @@ def export(
     dl_device: tuple[int, int] | None,
     copy: bool | None,
 ) -> Any:
-    if not _is_pair(max_version) or not _is_pair(dl_device):
-        name, given = ("dl_device", dl_device) if _is_pair(max_version) else ("max_version", max_version)
-        raise ArgumentError(f"{name} must be a pair of integers, not {given!r}")
+    if max_version is not None:
+        _check_pair("max_version", max_version)
+    if dl_device is not None:
+        _check_pair("dl_device", dl_device)
     try:
         wanted = None if dl_device is None else device.from_dlpack(*dl_device)
         if stream is not None and stream != -1:
@@ -54,13 +55,10 @@ def lend_to_consumer(view: View, stream: int | None) -> None:
         streams.lend(view, streams.of_consumer(view.device, stream), writes=True)
 
 
-def _is_pair(given: Any) -> bool:
-    return given is None or (
-        isinstance(given, tuple | list)
-        and len(given) == 2
-        and isinstance(given[0], int)
-        and isinstance(given[1], int)
-    )
+def _check_pair(name: str, given: Any) -> None:
+    is_pair = isinstance(given, (tuple, list)) and len(given) == 2
+    if not (is_pair and isinstance(given[0], int) and isinstance(given[1], int)):
+        raise ArgumentError(f"{name} must be a pair of integers, not {given!r}")
 
 
 def _check_stream(stream: object, where: Device) -> None:

@@ -47,7 +47,7 @@ def test_the_device_wide_event_spoils_any_capture():
     assert status == cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 
 
-def test_dropping_under_a_frameworks_capture_spoils_nothing_and_loses_nothing(framework, monkeypatch):
+def test_dropping_under_a_frameworks_capture_spoils_nothing_and_loses_nothing(framework, driver, monkeypatch):
     monkeypatch.setattr(reaper, "_RETRY_SECONDS", 0.01)
     loan, (stream, handle) = Loan(), framework.stream()
     with framework.on(stream):
@@ -55,6 +55,7 @@ def test_dropping_under_a_frameworks_capture_spoils_nothing_and_loses_nothing(fr
     ours = tw.zeros(1 << 20, "uint8", device="cuda")
     dropped = [made_there, ours.to_host(), ours, tw.convert(ours.clone(), framework.name)]
     del made_there, ours
+    driver.reaper.drain()  # the simulator's CuPy frees on the stream, where the real one only caches
     with framework.on(stream), gpu.capturing(handle):
         dropped.clear()
         loan.drop()
