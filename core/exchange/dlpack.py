@@ -11,6 +11,8 @@ from tensorway.core.errors import ArgumentError, DeviceError, ExchangeError
 from tensorway.core.types import device
 from tensorway.core.types.device import CPU, Device
 
+_ON_CPU = device.to_dlpack(CPU)
+
 
 def export(
     tensor: View,
@@ -36,16 +38,17 @@ def export(
             "the tensor is read-only, which a legacy DLPack capsule cannot say. "
             "Ask with max_version=(1, 0) or copy=True, or use tensorway.convert."
         )
-    if not _native.is_on_host(view):
-        lend_to_consumer(view, stream)
-    elif wanted is None or wanted == CPU:
-        view = _native.as_cpu(view)
+    if not _native.is_on_cpu(view):
+        if not _native.is_on_host(view):
+            lend_to_consumer(view, stream)
+        elif wanted is None or wanted == CPU:
+            view = _native.as_cpu(view)
     return _native.to_capsule(view, versioned, view.buffer is not tensor.buffer)
 
 
 def exported_device(view: View) -> tuple[int, int]:
     """PyTorch 2.13 and ONNX Runtime 1.32 refuse pinned memory's own type, so it has to be asked for."""
-    return device.to_dlpack(CPU if _native.is_on_host(view) else view.device)
+    return _ON_CPU if _native.is_on_host(view) else device.to_dlpack(view.device)
 
 
 def lend_to_consumer(view: View, stream: int | None) -> None:
