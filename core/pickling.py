@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 from tensorway.core.errors import UnsupportedError
 
-VERSION = 1
+VERSION = 2
+"""Version 2 only added kinds, and fields that have defaults, so version 1 needs no migration."""
 
 _Restorer = TypeVar("_Restorer", bound=Callable[..., object])
 _RESTORERS: dict[str, Callable[..., object]] = {}

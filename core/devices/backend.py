@@ -53,7 +53,7 @@ class DeviceBackend(ABC):
     def require(self, dtype: DType, shape: Shape) -> None:
         """Raises unless this framework has a form for such a tensor."""
 
-    def require_on(self, device: Device, dtype: DType, shape: Shape = (2,)) -> None:
+    def require_on(self, device: Device, dtype: DType, shape: Shape) -> None:
         """Raises if it has the dtype, but not there."""
         if limit := self._members.get("limits", {}).get(dtype):
             limit(dtype, shape, device)

@@ -13,10 +13,18 @@ from tensorway.core._native import Importer, View
 from tensorway.core.devices import streams
 from tensorway.core.devices.backend import DeviceBackend
 from tensorway.core.devices.drivers import Stream
-from tensorway.core.errors import ArgumentError, ExchangeError, TensorwayError, UnsupportedError, type_name
+from tensorway.core.errors import (
+    ArgumentError,
+    ExchangeError,
+    TensorwayError,
+    UnsupportedError,
+    type_name,
+)
 from tensorway.core.exchange import array_protocols, cuda_interface, tables
 from tensorway.core.exchange.copied import Copied
-from tensorway.core.types import device, dtypes
+from tensorway.core.exchange.producer_moves import download
+from tensorway.core.types import dtypes
+from tensorway.core.types.device import CPU, Device
 
 _EXCHANGE_API = "__dlpack_c_exchange_api__"
 
@@ -98,12 +106,13 @@ def from_dlpack(value: Any, stream: object = None) -> View:
         return on_stream(view, stream)
     if not hasattr(value, "__dlpack__"):
         raise UnsupportedError(f"a {type_name(value)} is neither a DLPack capsule nor has __dlpack__")
-    handle = None if stream is None else streams.given(device.CPU, stream).handle
+    handle = None if stream is None else streams.given(CPU, stream).handle
     # The producer is held too: some capsules do not keep their memory alive.
     view = _native.from_capsule(_capsule(value, handle), value)
     if view.device.on_host:
         return view
-    return streams.track_foreign(view, streams.given(view.device, stream), partial(_capsule, value))
+    ready = streams.given(view.device, stream)
+    return streams.track_foreign(view, ready, partial(_capsule, value), partial(download, value, view))
 
 
 def _capsule(producer: Any, stream: object) -> object:
@@ -129,7 +138,7 @@ def on_stream(view: View, stream: object) -> View:
     return streams.on(view, checked_stream(view.device, stream))
 
 
-def checked_stream(where: device.Device, stream: object) -> Stream:
+def checked_stream(where: Device, stream: object) -> Stream:
     if where.on_host:
         raise ArgumentError(f"a tensor on {where} has no stream: pass None, not {stream!r}")
     return streams.given(where, stream)
