@@ -17,7 +17,7 @@ export CXX := $(PYTHON) "$(CURDIR)/.ci/reuse_objects.py" $(CXX)
 export PIP_COMPILE := false
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-downloads test-native sanitize fuzz lint format bench docs clean
+.PHONY: setup demo test test-downloads test-native sanitize fuzz lint format bench gpu-kit docs clean
 
 setup: $(READY)
 
@@ -70,6 +70,11 @@ format: $(READY)
 
 bench: $(READY)
 	for name in everyday handoff backends openvino_model litert_model gradients generate memory views kernel sweep scaling tables files serving batcher gpu; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+# KIT_PYTHON must be of the release that the machine with the GPU has.
+KIT_PYTHON ?= python3.12
+gpu-kit:
+	bash .ci/gpu_kit/build $(KIT_PYTHON) build/gpu-kit
 
 docs: $(READY)
 	$(BIN)/python docs/tables.py

@@ -223,6 +223,7 @@ void bind_view_functions(nb::module_& module) {
   });
   module.def("on_host", [](int kind) { return on_host(to_device({kind, 0})); });
   module.def("is_on_host", [](const View& view) { return on_host(view.live().device); });
+  module.def("is_on_cpu", [](const View& view) { return view.live().device.device_type == kDLCPU; });
   module.def("span", [](const View& view) {
     return std::pair(view.live().address + view.low, view.address + view.high);
   });

@@ -17,7 +17,7 @@ from tensorway.core.exchange import cuda_interface, dlpack
 from tensorway.core.tensors import following, memory, pickles, rewrites, views, writes
 from tensorway.core.tensors.memory import Requirements
 from tensorway.core.tensors.planes import join, split
-from tensorway.core.types import device, dtypes
+from tensorway.core.types import dtypes
 from tensorway.core.types.device import CPU, Device, DeviceLike
 from tensorway.core.types.dtypes import DType, DTypeLike
 from tensorway.core.types.info import TensorInfo, checked, info_of, notes
@@ -308,7 +308,7 @@ class Tensor(View):
         return dlpack.export(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return device.to_dlpack(self.device)
+        return dlpack.exported_device(self)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -142,3 +142,11 @@ def test_a_backend_pickles_and_so_did_those_of_release_0_2(name, stored):
     assert pickle.loads(pickle.dumps(backend)) is backend
     old = pickle.loads(f"\x80\2ctensorway.adapters.{stored}Backend\n)\x81.".encode("latin-1"))
     assert old.to_tensor(old.cast(value, "int8")).tolist() == [1, 1]
+
+
+def test_what_format_2_stored_still_opens():
+    stored = pickle.loads((ROOT / "tests/core/stored/format-2.pickle").read_bytes())
+    assert stored["planes"] == tw.TensorInfo.create_yuv(1, 4, 2, "I420", pitch=(8, 4, 2))
+    assert stored["frame"].split_yuv()[2].tolist() == [[[10, 11]]]
+    assert stored["backend"] is tw.backend("numpy")
+    assert stored["input"] == tw.ValueInfo("x", tw.int8, (1, "n"), quant=tw.Quant(0.5, 3))
