@@ -119,12 +119,20 @@ def _save(
     # PyTorch 2.13 only logs a failed conversion, and keeps its own opset.
     if opset is not None and (written := program.model.opset_imports[""]) != opset:
         raise ExportError(f"PyTorch cannot convert the model to opset {opset}. It can write opset {written}.")
-    names = _name_axes(program.model.graph, inputs)
-    for value, axes in zip(program.model.graph.outputs, outputs.values(), strict=False):
+    passes, graph = (
+        frameworks.require("onnx_ir.passes.common", "exporting to ONNX", "export"),
+        program.model.graph,
+    )
+    # An input that is returned, or a result that is returned twice, is one value and so far has one name.
+    passes.OutputFixPass()(program.model)
+    for value, name in (*zip(graph.inputs, inputs, strict=False), *zip(graph.outputs, outputs, strict=False)):
+        value.name = name
+    names = _name_axes(graph, inputs)
+    for value, axes in zip(graph.outputs, outputs.values(), strict=False):
         for axis, name in axes.items() if value.shape is not None else ():
             value.shape[axis] = name
     # PyTorch 2.13 lets an input or output take a name, such as "sum", that a value inside already has.
-    frameworks.require("onnx_ir.passes.common", "exporting to ONNX", "export").NameFixPass()(program.model)
+    passes.NameFixPass()(program.model)
     program.save(path)
     ranges = program.exported_program.range_constraints if program.exported_program else {}
     return {

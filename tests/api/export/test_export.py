@@ -69,7 +69,7 @@ class Function(nn.Module):
 
 
 def test_an_input_may_be_returned_written_to_or_left_unused():
-    module = Function(lambda a, b, unused: (a, b.relu_()))
+    module = Function(lambda a, b, unused: (a, b.relu_(), *[a + 1] * 2, torch.ones(2)))
     inputs = (torch.ones(2), -torch.ones(2), torch.ones(1))
     assert tw.export_onnx(module, inputs, "m.onnx").ok
     assert inputs[1].tolist() == [-1, -1]
