@@ -189,7 +189,8 @@ def _with_remedies(attempt: Callable[[], Any], cleanup: ExitStack) -> tuple[Any,
 @contextmanager
 def _releasing_weights(graph: Any) -> Iterator[None]:
     """The optimizer's rules in onnxscript 0.7 are global, and keep the last graph that they saw."""
-    weights = list(graph.initializers.values())
+    # onnx_ir 1.2 remembers each value that was ever an input, as even an unused weight was.
+    weights = [*graph.initializers.values(), *getattr(graph.inputs, "_ref_counter", ())]
     for node in graph.all_nodes():
         node.meta.clear()  # it leads to the traced module
     try:

@@ -24,6 +24,7 @@ class Scorer(nn.Module):
     def __init__(self):
         super().__init__()
         self.head, self.drop = nn.Linear(3, 2), nn.Dropout()
+        self.unused = nn.Parameter(torch.ones(2))
         self.labels, self.lock = ["no", "yes"], threading.Lock()
         self.register_forward_pre_hook(lambda module, args: (args[0] + 1, *args[1:]))
 
@@ -66,9 +67,9 @@ def test_the_stand_in_has_the_arguments_results_attributes_and_methods(scorers):
 def test_the_weights_are_neither_kept_nor_usable(scorers):
     _, fast, weights = scorers
     gc.collect()
-    assert [each() for each in weights] == [None, None]
+    assert [each() for each in weights] == [None] * 3
     for use in (lambda: fast.head(torch.ones(3)), fast.half, fast.state_dict, fast.head.weight.tolist):
-        with pytest.raises(tw.ModelError, match=r"no weights, so 'head\.weight'"):
+        with pytest.raises(tw.ModelError, match=r"no weights, so '(head\.weight|unused)'"):
             use()
     with pytest.raises(tw.TensorwayError):
         tw.convert(fast.head.weight, "numpy")
