@@ -136,7 +136,7 @@ def test_a_saved_bridge_that_does_not_fit_is_refused_and_left(stored):
             tw.bridge(module or Times(), (torch.ones(1, 2), flag), path="times.onnx", **keywords)
 
     class Changed(Times):
-        def forward(self, x):
+        def forward(self, x, flag=False):
             return x + self.weight
 
     before, manifest = Path("times.onnx").read_bytes(), json.loads(stored.read_text())
