@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -59,6 +59,7 @@ def load(
     try:
         scales.pair(contents)
         selection.apply(Selection(select), contents)
+        contents.check_overlap(keeps_ties=True)
         casting.apply(contents, partial(_can_hold, target))
         tensors = _values(file, contents, target)
     finally:
@@ -79,14 +80,15 @@ def _can_hold(target: Any, entry: Entry) -> bool:
 
 def _values(file: Path, contents: Contents, target: Any) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
-    tied: dict[Hashable, Any] = {}
+    copies = contents.copies()
     for name, entry in contents.entries.items():
-        value = tied.get(key := (entry.tie, entry.dtype))
-        if value is None:
+        if name in copies:
+            # An object of its own on the same memory, unless the memory is immutable, as JAX's is.
+            view = _native.read(first := tensors[copies[name]])
+            value = first if view.readonly else view
+        else:
             with reading(file):
                 value = entry.dense() if entry.is_cast else entry.read()
-        if entry.tie is not None:
-            tied[key] = value
         try:
             tensors[name] = _native.hand_off(value, target) if entry.is_tensor else value
         except TensorwayError as error:
@@ -118,7 +120,7 @@ def save(
         ):
             raise ArgumentError("metadata is a dict whose keys and values are strings")
     if max_shard_bytes is not None:
-        if form.read is not None:
+        if not form.is_index:
             raise ArgumentError(
                 "max_shard_bytes needs a path that ends in '.safetensors.index.json' or '.bin.index.json'"
             )

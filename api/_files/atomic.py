@@ -21,6 +21,10 @@ from pathlib import Path
 from tensorway._files import system
 from tensorway.core.errors import FileError, TensorwayError, gist
 
+_MOST_LINKS = 40
+_OPEN_LOCKS: dict[int, int] = {}
+"""The descriptor of each running save's lock, and the thread that opened it."""
+
 
 @contextmanager
 def staged(
@@ -44,17 +48,21 @@ def staged(
             yield folder / "new" / target.name
             files = sorted((folder / "new").iterdir(), key=lambda file: file.name == target.name)
             names = [file.name for file in files]
-            earlier = dict.fromkeys([target.name, *replaces(), *names])
-            old = [name for name in earlier if os.path.lexists(target.with_name(name))]
+
+            def earlier() -> list[str]:
+                known = dict.fromkeys([target.name, *replaces(), *names])
+                return [name for name in known if os.path.lexists(target.with_name(name))]
+
+            old = earlier()
             for name in old:
                 check_writable(target.with_name(name))
             for file in files:
                 _prepare(file, [target.with_name(name) for name in (file.name, *old[:1])])
-            if len(earlier) == 1:
+            if {*old, *names} == {target.name}:
                 os.replace(files[0], target)
             else:
-                with _uninterrupted():
-                    _swap(folder, target.parent, old, names)
+                with _uninterrupted():  # a signal's handler may have saved since `old` was listed
+                    _swap(folder, target.parent, earlier(), names)
     except TensorwayError:
         raise
     except Exception as error:
@@ -94,17 +102,23 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def _is_cache_link(path: Path) -> bool:
-    """A Hugging Face cache links each revision's files to blobs that other revisions share."""
-    return os.path.islink(path) and "blobs" in Path(os.readlink(path)).parts[-3:-1]
+    """Whether its links lead to a Hugging Face cache's blob, which several revisions may share."""
+    for _ in range(_MOST_LINKS):
+        if not os.path.islink(path):
+            break
+        if "blobs" in (link := path.readlink()).parts[-3:-1]:
+            return True
+        path = path.parent / link
+    return False
 
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Puts off the exceptions of Ctrl-C and SIGTERM until the block has ended."""
+    """Puts off Ctrl-C, and the handlers that may raise or save, until the block has ended."""
     caught: list[int] = []
     on_main = threading.current_thread() is threading.main_thread()
     # Python's own handlers only. SIG_DFL may stand for one that a C library set, which we could not put back.
-    handlers = {each: signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGINT) if on_main}
+    handlers = {each: signal.getsignal(each) for each in system.STOP_SIGNALS if on_main}
     handlers = {each: handler for each, handler in handlers.items() if callable(handler)}
     try:
         for each in handlers:
@@ -117,14 +131,35 @@ def _uninterrupted() -> Iterator[None]:
             signal.raise_signal(number)
 
 
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+def _is_nested(lock: Path) -> bool:
+    """Whether this thread has the turn already, as when a signal's handler saves during a save."""
+    for descriptor, thread in _OPEN_LOCKS.copy().items():
+        if thread == threading.get_ident() and _is_at(descriptor, lock):
+            system.lock(descriptor)  # the interrupted save may still be waiting for it
+            return _is_at(descriptor, lock)
+    return False
+
+
+def _close_lock(descriptor: int) -> None:
+    _OPEN_LOCKS.pop(descriptor, None)
+    os.close(descriptor)
+
+
 @contextmanager
 def _workplace(parent: Path, family: Sequence[str]) -> Iterator[Path]:
     """A folder for one save, on the file system of its place, once earlier saves of the family are over."""
     shared = parent / f".tensorway-{zlib.crc32(os.fsencode(family[0].lower())):08x}"
     folder, lock = shared / os.urandom(6).hex(), shared / "lock"
-    descriptor, is_locked, is_ours = None, False, False
+    descriptor, is_locked, is_ours, is_nested = None, False, False, _is_nested(lock)
     try:
-        while not is_ours:
+        while not (is_ours or is_nested):
             with suppress(FileExistsError):
                 shared.mkdir(0o700)
             # The save before this one removes the folder and the lock as it ends.
@@ -135,10 +170,11 @@ def _workplace(parent: Path, family: Sequence[str]) -> Iterator[Path]:
                     )
                 if descriptor is not None:
                     stale, descriptor = descriptor, None
-                    os.close(stale)
+                    _close_lock(stale)
                 descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o600)
+                _OPEN_LOCKS[descriptor] = threading.get_ident()
                 is_locked = system.lock(descriptor)
-                is_ours = os.path.samestat(os.fstat(descriptor), os.stat(lock))
+                is_ours = _is_at(descriptor, lock)
         for name in _names_in(shared) if is_locked else ():
             if name != lock.name:
                 _clear_away(shared / name, parent, family)
@@ -155,7 +191,7 @@ def _workplace(parent: Path, family: Sequence[str]) -> Iterator[Path]:
                         lock.unlink()
                 if is_locked:
                     system.unlock(descriptor)
-                os.close(descriptor)
+                _close_lock(descriptor)
             with suppress(OSError):
                 shared.rmdir()
 
@@ -172,16 +208,17 @@ def _clear_away(folder: Path, parent: Path, family: Sequence[str]) -> None:
 
 
 def _prepare(file: Path, predecessors: Sequence[Path]) -> None:
-    """Gives the file the owner and the mode of the first of those that is there."""
+    """Gives the file the owner and the mode of the first predecessor that exists."""
     old = next((each for each in predecessors if each.exists()), None)
     if old is None or _is_cache_link(old):
         # Some libraries make their files private. Our folder's mode shows what the umask allows.
         file.chmod(stat.S_IMODE(file.parent.stat().st_mode) & 0o666)
         return
+    before = old.stat()
     with open(file, "r+b") as written:  # or a power cut could lose both the old and the new
         os.fsync(written.fileno())
-    shutil.copymode(old, file)
-    system.copy_owner(old.stat(), file)
+    file.chmod(stat.S_IMODE(before.st_mode))
+    system.copy_owner(before, file)
 
 
 def _swap(folder: Path, parent: Path, old: Sequence[str], new: Sequence[str]) -> None:

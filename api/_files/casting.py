@@ -61,10 +61,10 @@ def _cast_misfits(entries: dict[str, Entry], dtype: DType, can_hold: Callable[[E
 
 
 class Casting:
-    """`apply` changes the entries. What befalls their values is known once those have been read."""
+    """`apply` changes the entries. `notes` knows of overflow and underflow only once they have been read."""
 
     def __init__(self, dtype: DType | None, dequantize: bool, keep: Sequence[str] = (), *, flag: str) -> None:
-        """flag: how the caller's user asks for dequantizing."""
+        """flag: the option that a note advises, "--dequantize" or "dequantize=True"."""
         self._dtype, self._dequantize, self._keep, self._flag = dtype, dequantize, keep, flag
         self.cast = self.dequantized = 0
         self.spared: list[str] = []
@@ -86,7 +86,7 @@ class Casting:
         if dtype not in dtypes.FLOATS:
             _cast_misfits(entries, dtype, can_hold)
             return
-        exact, unscaled = scales.scale_names(entries), []
+        exact, scaled, unscaled = scales.scale_names(entries), scales.scaled_names(entries), []
         for name, entry in entries.items():
             if (
                 not entry.is_tensor
@@ -101,15 +101,17 @@ class Casting:
             if (is_counter or name in exact) and can_hold(entry):
                 self.spared.append(name)
                 continue
-            unscaled += [name] * (entry.scale is not None)
+            if name in scaled:
+                unscaled.append(name)
             entries[name] = replace(
                 entry, dtype=dtype, is_cast=True, done=partial(self._watch, name, dtype, entry.done)
             )
             self.cast += 1
         if unscaled:
+            advice = f" Pass {self._flag}." if any(entries[name].scale for name in unscaled) else ""
             self._notes.append(
-                f"float8 weights were cast without their scales, and so are not the model's values: "
-                f"{some(unscaled)}. Pass {self._flag}."
+                f"quantized weights were cast without their scales, and so are not the model's values: "
+                f"{some(unscaled)}.{advice}"
             )
 
     def _settle_blocks(self, entries: dict[str, Entry], kept: set[str]) -> None:

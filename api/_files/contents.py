@@ -38,6 +38,11 @@ from tensorway.core.types.dtypes import DType
 PathLike: TypeAlias = str | os.PathLike[str]
 Array: TypeAlias = np.ndarray[Any, Any]
 
+MAX_REPEATED_BYTES = 4 * 2**30
+"""How much a file may claim by repeating the values that it stores."""
+MAX_COMPRESSION = 1100
+"""Deflate cannot shrink data more than 1032 times."""
+
 
 @dataclass(frozen=True, slots=True)
 class Blocks:
@@ -56,8 +61,6 @@ class Entry:
     """NumPy's own for what is no tensor of numbers, such as strings. Those are read as arrays."""
     read: Callable[[], Any]
     """The values as they lie, before any change of dtype or layout."""
-    at_hand: bool = True
-    """Whether `read` allocates nothing."""
     is_cast: bool = False
     layout: str | None = None
     shard: str | None = None
@@ -93,7 +96,7 @@ class Entry:
     @classmethod
     def computed(cls, shape: tuple[int, ...], parts: Callable[[], Iterator[View]]) -> Entry:
         """Float32 values, such as those of a quantized tensor."""
-        entry = cls(shape, dtypes.float32, lambda: entry.dense(), at_hand=False, parts=parts)
+        entry = cls(shape, dtypes.float32, lambda: entry.dense(), parts=parts)
         return entry
 
     @property
@@ -188,6 +191,8 @@ class Contents:
     """The names of what the file holds besides tensors."""
     skipped: dict[str, str] = field(default_factory=dict)
     """What some of those are: the ones that tensorway cannot read, and so cannot write again."""
+    outermost: str | None = None
+    """The name of the skipped object that holds all the tensors, as a pickled module does."""
     anonymous: bool = False
     """Whether its one tensor had no name, and took the file's."""
     tree: Tree | None = None
@@ -196,12 +201,35 @@ class Contents:
     """What an index of shards says besides the total size."""
     files: list[Path] = field(default_factory=list)
     """What it was read from, with any index first."""
+    stored_bytes: int = 0
+    """The size of those files, and of any external data."""
     close: Callable[[], object] = lambda: None
     """Closes a file that the entries read from, without waiting for their collection."""
 
     def skip(self, name: str, what: str) -> None:
         self.left_out.append(name)
         self.skipped[name] = what
+
+    def copies(self) -> dict[str, str]:
+        """For each name of a tied tensor but the first, that first name."""
+        first: dict[Hashable, str] = {}
+        originals = (
+            (name, first.setdefault((entry.tie, entry.dtype), name))
+            for name, entry in self.entries.items()
+            if entry.tie is not None
+        )
+        return {name: original for name, original in originals if name != original}
+
+    def check_overlap(self, *, keeps_ties: bool) -> None:
+        """Many tensors can name the same bytes, so that a small file would fill the memory or a disk."""
+        # One weight with many scales gives many results.
+        free = {name for name in self.copies() if keeps_ties and not self.entries[name].scale}
+        total = sum(entry.nbytes for name, entry in self.entries.items() if name not in free)
+        if len(self.entries) > 1 and total > MAX_REPEATED_BYTES + MAX_COMPRESSION * self.stored_bytes:
+            raise FileError(
+                f"cannot read {str(self.files[0])!r}: its tensors repeat {self.stored_bytes:,} stored "
+                f"bytes to make {total:,}"
+            )
 
     def described(self, names: Sequence[str], most: int = 5) -> str:
         """Some of what was left out, for a message. What was skipped comes first."""

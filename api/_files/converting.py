@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -26,7 +27,7 @@ from tensorway.core.types.info import TensorInfo
 
 @dataclass(frozen=True, slots=True)
 class Surgery:
-    """They apply in this order."""
+    """The options of a conversion, in the order in which they apply."""
 
     selection: Selection = field(default_factory=Selection)
     dequantize: bool = False
@@ -61,6 +62,7 @@ def convert_file(
     target = Destination.of(destination, contents.files[0], surgery.max_shard_bytes)
     scales.pair(contents)
     selection.apply(surgery.selection, contents)
+    contents.check_overlap(keeps_ties=target.form.keeps_ties or surgery.drop_tied)
     casting = Casting(surgery.dtype, surgery.dequantize, surgery.keep_dtype, flag="--dequantize")
     casting.apply(contents, lambda entry: entry.dtype in target.form.dtypes)
     reordered = _reorder(contents, surgery.layout) if surgery.layout is not None else 0
@@ -70,12 +72,7 @@ def convert_file(
     notes = _losses(contents, target) + notes
     if casting.spared:
         notes.append(f"counters and scales keep their dtype: {some(casting.spared)}")
-    if (
-        target.is_folder
-        and (source / "config.json").exists()
-        and not target.path.with_name("config.json").exists()
-    ):
-        notes.append("only the checkpoint is written: copy config.json and any tokenizer beside it")
+    notes += _about_config(source, target, bool(casting.dequantized))
 
     formats.check(target.path, contents, target.form)
     if not dry_run:
@@ -104,12 +101,7 @@ def _reorder(contents: Contents, layout: str) -> int:
 
 
 def _untie(contents: Contents, target: Destination, drop: bool) -> list[str]:
-    first: dict[Hashable, str] = {}
-    copies = {
-        name: original
-        for name, entry in contents.entries.items()
-        if entry.tie is not None and (original := first.setdefault((entry.tie, entry.dtype), name)) != name
-    }
+    copies = contents.copies()
     if not copies or (target.form.keeps_ties and not drop):
         return []
     size = size_in_words(sum(contents.entries[name].nbytes for name in copies))
@@ -134,9 +126,22 @@ def _losses(contents: Contents, target: Destination) -> list[str]:
             )
         kept = "only tensors and plain values" if keeps_values else "only tensors"
         notes.append(f"{kept} were written; left out: {contents.described(lost)}")
-    held = {*contents.metadata} if not form.has_metadata else set()
-    if keys := sorted((held | {*(() if form.read is None else contents.index_metadata)}) - {"format"}):
+    lost_keys = set() if form.has_metadata else set(contents.metadata)
+    if not form.is_index:
+        lost_keys |= set(contents.index_metadata)
+    if keys := sorted(lost_keys - {"format"}):
         notes.append(f"{form.name} files cannot hold all the metadata; left out: {some(keys)}")
+    return notes
+
+
+def _about_config(source: Path, target: Destination, is_dequantized: bool) -> list[str]:
+    """What transformers needs done to config.json, which a conversion never writes."""
+    old, new, notes = source / "config.json", target.path.with_name("config.json"), []
+    if target.is_folder and old.exists() and not new.exists():
+        notes.append("only the checkpoint is written: copy config.json and any tokenizer beside it")
+    config = next((each for each in (new, old) if os.path.isfile(each) and os.access(each, os.R_OK)), None)
+    if is_dequantized and config and b'"quantization_config"' in config.read_bytes():
+        notes.append("remove quantization_config from config.json, or transformers will look for scales")
     return notes
 
 

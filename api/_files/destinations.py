@@ -24,18 +24,14 @@ class Destination:
     @classmethod
     def of(cls, text: str, source: Path, max_shard_bytes: float | None) -> Destination:
         """source: the file that was read."""
+        if not text:  # as from a shell's variable that is not set. Path would make it the current folder.
+            raise ArgumentError("the destination is empty. Write . for the current folder.")
         path = Path(text)
-        if path.is_dir() or text.endswith(("/", os.sep)) or not (path.suffix or path.exists()):
+        is_bare = not (path.suffix or formats.by_name(path) or path.exists())
+        if path.is_dir() or text.endswith(("/", os.sep)) or is_bare:
             return cls(path / _name_in_folder(source, path), formats.SAFETENSORS, True, True)
-        # Where a name does not tell the format, as .bin does not, a file keeps its own.
-        own = formats.format_of(source) if path.suffix.lower() == source.suffix.lower() else None
-        is_vague = formats.by_name(path) in (None, formats.RAW) and path.suffix.lower() != ".raw"
-        form = (
-            own
-            if is_vague and own and own.read and own.write and own is not formats.RAW
-            else formats.for_writing(path)
-        )
-        if max_shard_bytes is None or form.read is None:
+        form = _own_format(source, path) or formats.for_writing(path, ", or in a folder, which ends in /")
+        if max_shard_bytes is None or form.is_index:
             return cls(path, form)
         if form not in (formats.SAFETENSORS, formats.PYTORCH) or Names.of(path.name) is None:
             raise ArgumentError(
@@ -54,6 +50,15 @@ class Destination:
         names = [self.path.name, *formats.replaced(self.path, self.either_form)]
         others = (self.path.with_name(name) for name in names)
         return any(other.exists() and other.samefile(file) for other in others)
+
+
+def _own_format(source: Path, path: Path) -> Format | None:
+    """The source's format, if both have an extension that does not tell one, such as .bin."""
+    suffix = path.suffix.lower()
+    if suffix != source.suffix.lower() or (suffix != ".bin" and formats.by_name(path)):
+        return None
+    own = formats.format_of(source)
+    return own if own and own.write and not own.is_index and own is not formats.RAW else None
 
 
 def _name_in_folder(source: Path, folder: Path) -> str:

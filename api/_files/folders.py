@@ -63,8 +63,9 @@ def _candidates(files: list[str], extension: str) -> list[str]:
     if indexes := [file for file, names in known.items() if is_index(file) and not names.variant]:
         return indexes + [known[file].whole for file in indexes if known[file].whole in known]
     found = [file for file in known if not _SHARD.fullmatch(file)]
-    if known and not found:
-        raise FileError(f"the folder holds the shards {some(known, 2)}, but not their index")
+    stems = tuple(known[file].stem for file in found)
+    if strays := [file for file in known if not file.startswith(stems)]:
+        raise FileError(f"the folder holds the shards {some(strays, 2)}, but not their index. Name one file.")
     return [file for file in found if not known[file].variant] or found
 
 

@@ -42,6 +42,10 @@ class Format:
     check: Callable[[Contents], None] = lambda _: None
     """Raises for what else it cannot hold."""
 
+    @property
+    def is_index(self) -> bool:
+        return self.read is None
+
 
 def _read_undescribed(source: Source) -> Contents:
     raise FileError(
@@ -160,7 +164,7 @@ def _read_file(
                 known = " ".join(extension for each in FORMATS for extension in each.extensions)
                 raise FileError(f"neither its content nor its extension is of a tensor format: {known}")
             by_default = form.mapped or not fits_in_memory(set_bytes or source.size)
-            source.mapped = by_default if mmap is None else mmap
+            source.mmap, source.mapped = mmap, by_default if mmap is None else mmap
             if info is not None:
                 contents = raw_files.read(source, info)
             elif form.read is not None:
@@ -175,15 +179,16 @@ def _read_file(
             source.close()
             raise
     contents.files.insert(0, path)
+    contents.stored_bytes += source.size
     contents.close = source.close
     return source, contents
 
 
-def for_writing(path: Path) -> Format:
+def for_writing(path: Path, advice: str = "") -> Format:
     form = PYTORCH if _HUB_CHECKPOINT.search(path.name) else by_name(path)
     if form is None or form.write is None:
         known = " ".join(extension for each in FORMATS if each.write for extension in each.extensions)
-        raise UnsupportedError(f"cannot write {str(path)!r}: tensors can be saved as {known}")
+        raise UnsupportedError(f"cannot write {str(path)!r}: tensors can be saved as {known}{advice}")
     return form
 
 
@@ -223,7 +228,7 @@ def write(path: Path, contents: Contents, form: Format | None = None, either_for
     names = Names.of(path.name)
     with staged(
         path,
-        alone=form.read is not None and not either_form,
+        alone=not (form.is_index or either_form),
         family=(names.whole, names.index) if names else (),
         replaces=partial(replaced, path, either_form),
     ) as temporary:

@@ -28,11 +28,18 @@ _SIGNATURES = (
     ),
     (rb"(?i)\s*<(!doctype|html)", Kind("a web page, probably saved by a download that failed")),
     (rb"\x93NUMPY", Kind("a NumPy array", (".npy",), "npy")),
-    (rb'(?s).{4}\0\0\0\0\s*\{\s*["}]', Kind("a safetensors file", (".safetensors",), "safetensors")),
+    (
+        rb'(?s).{4}\0\0\0\0\s*\{\s*("[^\0]{15}|\}\s*\Z)',  # a dump of int64 tokens can match up to the quote
+        Kind("a safetensors file", (".safetensors",), "safetensors"),
+    ),
     (rb"(?s)\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF|L119547037146038801333356L", CHECKPOINT),
     (rb"(?s)(\./\./@PaxHeader|sys_info|pickle|tensors|storages)\0.{240,250}ustar", CHECKPOINT),
     (rb"\x80[\x04\x05]\x95", Kind("a Python pickle, which could run code, and so is not loaded")),
-    (rb"(?s)\x08[\x03-\x14](\x12[^\0]{0,2}[ -~]{2}|\x3a)", Kind("an ONNX model", (".onnx",), "onnx")),
+    (
+        # the IR version, and then the producer's name, or a graph's length and first field
+        rb"(?s)\x08[\x03-\x14](\x12[^\0]{0,2}[ -~]{2}|\x3a[\x80-\xff]{0,4}[\x01-\x7f][\x0a\x12\x2a])",
+        Kind("an ONNX model", (".onnx",), "onnx"),
+    ),
     (rb"GGUF", Kind("a GGUF file", (".gguf",), "gguf")),
     (rb'(?s)(\xef\xbb\xbf)?\s*\{.*"weight_map"', Kind("an index of shards", (".json",), "sharded")),
     (rb"\x89HDF", Kind("an HDF5 file, which tensorway does not read")),

@@ -78,7 +78,7 @@ def read_npz(source: Source) -> Contents:
         zips.check_size(name, member, source)
         with archive.open(member) as file:
             shape, _, dtype = _header(name, file, member.file_size)
-        contents.entries[name] = Entry(shape, element_type(name, dtype), partial(read, member), at_hand=False)
+        contents.entries[name] = Entry(shape, element_type(name, dtype), partial(read, member))
     if contents.left_out and not contents.entries:
         raise FileError("it holds no arrays")
     return contents

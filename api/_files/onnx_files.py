@@ -131,14 +131,13 @@ def _entry(name: str, proto: Any, path: Path, files: dict[str, Source]) -> Entry
             info.dtype,
             # A bytearray, as writable memory is what every framework can share.
             lambda: Tensor.from_buffer(info, bytearray(proto.raw_data)),
-            at_hand=False,
         )
     count = info.nbytes if info.dtype.bits < 8 else info.size * (2 if info.dtype in dtypes.COMPLEX else 1)
     require(len(getattr(proto, onnx.helper.tensor_dtype_to_field(proto.data_type))), count, "values")
-    return Entry(info.shape, info.dtype, lambda: onnx.numpy_helper.to_array(proto), at_hand=False)
+    return Entry(info.shape, info.dtype, lambda: onnx.numpy_helper.to_array(proto))
 
 
-def initializers(model: Any, path: Path, mapped: bool = True) -> Contents:
+def initializers(model: Any, path: Path, mmap: bool | None = True) -> Contents:
     contents, graph = Contents({}), model.graph
     files: dict[str, Source] = {}
     for proto in graph.initializer:
@@ -148,7 +147,8 @@ def initializers(model: Any, path: Path, mapped: bool = True) -> Contents:
             contents.entries[proto.name] = _entry(proto.name, proto, path, files)
         except _UnknownType as error:
             contents.skip(proto.name, str(error))
-    mapped = mapped or not fits_in_memory(sum(each.size for each in files.values()))
+    contents.stored_bytes = sum(each.size for each in files.values())
+    mapped = not fits_in_memory(contents.stored_bytes) if mmap is None else mmap
     for each in files.values():
         each.mapped = mapped
     contents.left_out += [each.values.name for each in graph.sparse_initializer]
@@ -157,8 +157,8 @@ def initializers(model: Any, path: Path, mapped: bool = True) -> Contents:
 
 
 def read_initializers(source: Source) -> Contents:
-    contents = initializers(read_model(_message(source)), source.path, source.mapped)
-    if any(entry.at_hand for entry in contents.entries.values()) and not source.is_current():
+    contents = initializers(read_model(_message(source)), source.path, source.mmap)
+    if contents.stored_bytes and not source.is_current():
         raise FileError("a save replaced it while its external data was being opened. Try again.")
     return contents
 

@@ -53,6 +53,21 @@ def scale_names(entries: dict[str, Entry]) -> set[str]:
     return found
 
 
+def scaled_names(entries: dict[str, Entry]) -> set[str]:
+    """The quantized tensors that have a scale, even if it is of a kind that `dequantize` cannot apply."""
+    scales = scale_names(entries)
+    layers = {_split(name)[0] for name in scales}
+    return {
+        name
+        for name, entry in entries.items()
+        if entry.scale or (name not in scales and _holds_codes(entry) and _split(name)[0] in layers)
+    }
+
+
+def _is_float8(entry: Entry) -> bool:
+    return entry.is_tensor and entry.dtype in _FLOAT8
+
+
 def _holds_codes(entry: Entry) -> bool:
     return entry.is_tensor and entry.dtype in _CODES
 
@@ -61,7 +76,7 @@ def pair(contents: Contents) -> None:
     """Gives each float8 weight its scale, which it then keeps whatever is selected or renamed."""
     entries = contents.entries
     for name, entry in entries.items():
-        if entry.is_tensor and entry.dtype in _FLOAT8 and entry.scale is None:
+        if _is_float8(entry) and entry.scale is None:
             layer, own = _split(name)
             names = [name + each for each in _SUFFIXES] + [
                 layer + each for each in _BESIDE_WEIGHT if own == "weight"
@@ -157,15 +172,8 @@ def dequantize(contents: Contents) -> tuple[int, list[str]]:
             f"blocks of more than one size would fit the scales of {some(guesses)}; "
             f"{next(iter(guesses.values()))} was taken for the first"
         )
-    others = scale_names(entries)
-    scaled = {_split(name)[0] for name in others}
-    left = [
-        name
-        for name, entry in entries.items()
-        if name not in others
-        and _holds_codes(entry)
-        and (entry.dtype in _FLOAT8 or _split(name)[0] in scaled)
-    ]
+    scaled, others = scaled_names(entries), scale_names(entries)
+    left = [n for n, each in entries.items() if n in scaled or (_is_float8(each) and n not in others)]
     if left:
         notes.append(f"not dequantized, as they are not float8 with a scale of a known name: {some(left)}")
     return count, notes

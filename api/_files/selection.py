@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -14,7 +15,7 @@ from tensorway.core.errors import ArgumentError
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    """They apply in this order."""
+    """The options that choose and name tensors, in the order in which they apply."""
 
     select: str | None = None
     include: Sequence[str] = ()
@@ -35,10 +36,24 @@ def matching(names: Iterable[str], patterns: Sequence[str], option: str) -> set[
     return found
 
 
+def _has_prefix(ordered: list[str], prefix: str) -> bool:
+    at = bisect_left(ordered, prefix)
+    return at < len(ordered) and ordered[at].startswith(prefix)
+
+
 def _keep(contents: Contents, new_name: Callable[[str], str | None]) -> None:
+    """Keeps what has a new name. An object around a kept tensor stays listed, as it is still lost."""
+    kept = sorted(name for name in contents.entries if new_name(name) is not None)
+    around = {
+        name: what
+        for name, what in contents.skipped.items()
+        if new_name(name) is None and (name == contents.outermost or _has_prefix(kept, f"{name}."))
+    }
     contents.entries = {new: each for n, each in contents.entries.items() if (new := new_name(n)) is not None}
     contents.skipped = {new: each for n, each in contents.skipped.items() if (new := new_name(n)) is not None}
     contents.left_out = [new for name in contents.left_out if (new := new_name(name)) is not None]
+    for name, what in around.items():
+        contents.skip(name, what)
 
 
 def _subtree(tree: Tree, prefix: str) -> Tree | None:
@@ -68,11 +83,7 @@ def _select(contents: Contents, select: str) -> None:
         tops = dict.fromkeys(name.partition(".")[0] for name in contents.entries)
         problem = "is one tensor, not a subtree" if select in contents.entries else "holds no tensor"
         raise ArgumentError(f"the selection {select!r} {problem}. The top level has: {some(tops, 10)}")
-    # An object that holds the selection is still lost, with whatever else it had there.
-    around = {name: what for name, what in contents.skipped.items() if prefix.startswith(f"{name}.")}
     _keep(contents, lambda name: name[len(prefix) :] if name.startswith(prefix) else None)
-    for name, what in around.items():
-        contents.skip(name, what)
     contents.tree, contents.anonymous = contents.tree and _subtree(contents.tree, prefix), False
 
 
@@ -100,7 +111,10 @@ def apply(selection: Selection, contents: Contents) -> None:
     if selection.include or selection.exclude:
         names = [*contents.entries, *contents.left_out]
         kept = matching(names, selection.include, "--include") if selection.include else set(names)
-        kept -= matching(names, selection.exclude, "--exclude")
+        excluded = matching(names, selection.exclude, "--exclude")
+        kept -= excluded
+        # Excluding an object by its name accepts its loss.
+        contents.skipped = {name: what for name, what in contents.skipped.items() if name not in excluded}
         _keep(contents, lambda name: name if name in kept else None)
         if not contents.entries:
             raise ArgumentError("--include and --exclude leave no tensor")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,6 +32,7 @@ def _parsed(index: Source) -> tuple[dict[str, str], dict[str, object]]:
     for file in set(places.values()):
         if Path(file).is_absolute() or ".." in Path(file).parts or file.lower().endswith(".json"):
             raise FileError(f"it names {file!r}, which is not a shard in the index's own folder")
+    places = {name: os.path.normpath(file) for name, file in places.items()}  # so that each is read once
     metadata = found["metadata"] if isinstance(found.get("metadata"), dict) else {}
     return places, {key: value for key, value in metadata.items() if key != "total_size"}
 
@@ -58,6 +59,7 @@ def read(index: Source, read_shard: Callable[[Path, int], tuple[Source, Contents
                 f"{file!r} holds {some(strays)}, which the index lacks: they are of different saves"
             )
         contents.metadata |= shard.metadata
+        contents.stored_bytes += shard.stored_bytes
         contents.left_out += shard.left_out
         contents.skipped |= shard.skipped
         contents.entries |= {n: replace(e, shard=file) for n, e in shard.entries.items() if places[n] == file}
@@ -73,10 +75,11 @@ def read(index: Source, read_shard: Callable[[Path, int], tuple[Source, Contents
 def groups(contents: Contents, keeps_ties: bool) -> list[dict[str, Entry]]:
     """As many tensors in each shard as fit or, if no size was asked for, the shards that they came in."""
     found: dict[str, dict[str, Entry]] = {}
-    homes: dict[Hashable, str] = {}
+    homes: dict[str, str] = {}
+    copies = contents.copies() if keeps_ties else {}
     most, count, filled = contents.max_shard_bytes or SHARD_BYTES, 0, 0
     for name, entry in contents.entries.items():
-        key = (entry.tie, entry.dtype) if keeps_ties and entry.tie is not None else name
+        key = copies.get(name, name)
         if key not in homes:
             if filled and filled + entry.nbytes > most:
                 count, filled = count + 1, 0

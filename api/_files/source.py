@@ -31,9 +31,11 @@ def view_of(data: Array) -> View:
 
 
 class Source:
-    def __init__(self, path: Path, mapped: bool = True) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.mapped = mapped
+        self.mmap: bool | None = True
+        """What the caller asked for, which holds for the file's external data too."""
+        self.mapped = True
         """Whether its parts are views of a private mapping, or else read into memory."""
         self.needs_file = False
         """Set by a format whose library goes on reading from `file`."""

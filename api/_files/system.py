@@ -7,6 +7,7 @@ import errno
 import fcntl
 import mmap
 import os
+import signal
 import stat
 from contextlib import suppress
 from ctypes import c_int, c_int64, c_size_t, c_void_p
@@ -24,6 +25,9 @@ _libc.munmap.argtypes = (c_void_p, c_size_t)
 _libc.madvise.argtypes = (c_void_p, c_size_t, c_int)
 _MAP_FAILED = c_void_p(-1).value
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+STOP_SIGNALS = (signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
+"""Those with which users and job schedulers tell a program to save or to stop."""
 
 
 def map_privately(descriptor: int, size: int) -> np.ndarray[Any, Any]:

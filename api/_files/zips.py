@@ -9,18 +9,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tensorway._files.contents import Array, reading
+from tensorway._files.contents import MAX_COMPRESSION, Array, reading
 from tensorway._files.source import Source
 from tensorway.core.errors import FileError
 
-_MOST_DEFLATE = 1100
-"""Deflate cannot shrink data more than 1032 times."""
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
 def check_size(name: str, member: zipfile.ZipInfo, source: Source) -> None:
     if member.file_size > min(member.compress_size, source.size) * (
-        _MOST_DEFLATE if member.compress_type else 1
+        MAX_COMPRESSION if member.compress_type else 1
     ):
         raise FileError(f"{name!r} claims {member.file_size:,} bytes, more than the file can hold")
 

@@ -62,7 +62,6 @@ class Storage(Inert):
 class Record:
     nbytes: int
     read: Callable[[], Array]
-    is_compressed: bool = False
 
 
 @dataclass(slots=True)
@@ -116,7 +115,7 @@ def _zip(source: Source) -> Archive:
 
     for name, member in members.items():
         if name.startswith(f"{folder}data/") and not member.is_dir():
-            record = Record(member.file_size, zips.bytes_of(member, source), bool(member.compress_type))
+            record = Record(member.file_size, zips.bytes_of(member, source))
             archive.records[name.removeprefix(f"{folder}data/")] = record
     if f"{folder}byteorder" in members:
         archive.is_big_endian = {b"little": False, b"big": True}[whole("byteorder")]

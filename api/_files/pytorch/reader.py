@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -18,6 +19,7 @@ from tensorway.core.errors import FileError
 _Parts = Iterator[tuple[object, Any]]
 _PLAIN_SHARE = 1 / 16
 """What a number or a text inside an object counts toward the limit on values, as it needs no name."""
+_OTHER_NUMPY = "a NumPy value of objects, records or dates, or of a subclass"
 
 
 def read(source: Source) -> Contents:
@@ -25,15 +27,17 @@ def read(source: Source) -> Contents:
     root, contents = archive.root, Contents({}, {"format": "pt"})
     leaves = flatten(root, source.path.stem)
     search = _Search(Tensors(archive, source), contents, root, leaves)
+    is_plain = cache(lambda leaf: bool(torch_value(leaf)) or array_of(leaf) is not None)  # once per value
     for name, leaf in leaves.items():
         if not isinstance(leaf, Inert):
             contents.left_out.append(name)
         elif search.take(name, leaf):
             contents.anonymous = leaf is root
-        elif torch_value(leaf) or array_of(leaf) is not None:
+        elif is_plain(leaf):
             contents.left_out.append(name)
         else:
-            contents.skip(name, leaf.name)
+            contents.skip(name, _OTHER_NUMPY if leaf.name.startswith("numpy._core.") else leaf.name)
+            contents.outermost = name if leaf is root else None
             search.within(None if leaf is root else name, leaf)
     for name, what in archive.skipped.items():
         contents.skip(name, what)

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tensorway._files.contents import Array, Entry
+from tensorway._files.contents import MAX_REPEATED_BYTES, Array, Entry
 from tensorway._files.pytorch.archives import Archive, Record, Storage
 from tensorway._files.pytorch.unpickler import Inert, as_bytes, numpy_dtype
 from tensorway._files.source import Source, view_of
@@ -18,8 +18,6 @@ from tensorway.core.errors import FileError
 from tensorway.core.types import dtypes
 from tensorway.core.types.dtypes import DType
 from tensorway.core.types.shapes import Shape
-
-MAX_REPEATED_BYTES = 4 * 2**30
 
 DTYPES = {each.name: each for each in dtypes.ALL if each.bits >= 8} | {
     "float4_e2m1fn_x2": dtypes.float4_e2m1fn
@@ -115,7 +113,7 @@ class Tensors:
         if call.args is not None and _function(call) in _NO_PLAIN_MEMORY:
             return None, _NO_PLAIN_MEMORY[_function(call)]
         if (array := array_of(call)) is not None:
-            return self._of_array(array), None
+            return self._of_array(array, call), None
         match _function(call), call.args:
             case "_rebuild_tensor_v3", (Storage() as storage, offset, shape, stride, _, _, kind, *flags):
                 dtype = kind.name.removeprefix("torch.")
@@ -140,13 +138,13 @@ class Tensors:
         if self._repeated_bytes > MAX_REPEATED_BYTES:
             raise FileError(f"its tensors repeat their stored values to over {MAX_REPEATED_BYTES:,} bytes")
 
-    def _of_array(self, array: Array) -> Entry | None:
+    def _of_array(self, array: Array, call: Inert) -> Entry | None:
         self._array_bytes += array.nbytes  # many arrays could name the same bytes
         self._repeat(min(array.nbytes, self._array_bytes - self._source.size))
         if array.dtype.kind in "SU":
             return None
         # A copy, as every framework can share writable memory.
-        return Entry(array.shape, dtypes.dtype(array.dtype), array.copy, at_hand=False)
+        return Entry(array.shape, dtypes.dtype(array.dtype), array.copy, tie=call if array.size else None)
 
     def _bytes(self, record: Record) -> View:
         """A record is read once for all the tensors that lie in it, even if each is dropped in its turn."""
@@ -185,4 +183,4 @@ class Tensors:
             return _native.to_tensor(view)
 
         tie = None if is_empty else (record, start, shape, steps, dtype, encoding)
-        return Entry(full, dtype, read, not record.is_compressed, done=self._source.evict, tie=tie)
+        return Entry(full, dtype, read, done=self._source.evict, tie=tie)

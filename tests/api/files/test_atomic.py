@@ -1,5 +1,6 @@
 """Whatever goes wrong, a file that was there stays as it was, and nothing is left behind."""
 
+import fcntl
 import itertools
 import os
 import signal
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import tensorway as tw
+from tensorway._files import system
 from tensorway._files.atomic import staged
 
 from support.command import refusal, tensorway
@@ -173,3 +175,43 @@ def test_what_is_not_a_file_is_not_replaced():
             tw.save(path, np.ones(1))
     with pytest.raises(tw.FileError, match="not a regular file"):
         tw.load("pipe.npy")
+
+
+def test_a_link_to_a_link_in_a_hubs_cache_spares_the_blob_too():
+    os.makedirs("snapshots/abc")
+    os.mkdir("blobs")
+    tw.save("blobs/0f3a.npy", np.zeros(1))
+    os.symlink("../../blobs/0f3a.npy", "snapshots/abc/x.npy")
+    os.symlink("snapshots/abc/x.npy", "mine.npy")
+    tw.save("mine.npy", np.ones(1))
+    assert (np.load("mine.npy").tolist(), np.load("snapshots/abc/x.npy").tolist()) == ([1], [0])
+
+
+@pytest.mark.parametrize("call", ["fsync", "replace"])
+@pytest.mark.parametrize("path", ["x.npz", "x.safetensors.index.json"])
+def test_a_signals_handler_can_save_during_a_save_to_the_same_path(path, call, monkeypatch):
+    def save(value, names):
+        options = {"max_shard_bytes": 32} if path.endswith("json") else {}
+        tw.save(path, {name: np.full(4, value) for name in names}, **options)
+
+    def signalling(*arguments):
+        real(*arguments)
+        if next(calls) == (call == "replace" and path.endswith("json")):
+            signal.raise_signal(signal.SIGUSR1)
+
+    save(0, "ab")
+    real, calls, saved = getattr(os, call), itertools.count(), []
+    monkeypatch.setattr(os, call, signalling)
+    flock = fcntl.flock  # a wait would never end, so it fails instead
+    monkeypatch.setattr(
+        system, "lock", lambda descriptor: not flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    )
+    handler = signal.signal(signal.SIGUSR1, lambda *_: saved.append(save(2, "abc")))
+    try:
+        save(1, "ab")
+    finally:
+        signal.signal(signal.SIGUSR1, handler)
+    # The save that ends last wins.
+    expected = dict.fromkeys("ab", 1) if call == "fsync" else dict.fromkeys("abc", 2)
+    assert (len(saved), {name: each.tolist()[0] for name, each in tw.load(path).items()}) == (1, expected)
+    assert len(os.listdir()) == 1 + len(expected) * path.endswith("json")

@@ -15,9 +15,10 @@ import torch
 from onnx import numpy_helper
 
 import tensorway as tw
+from tensorway._files import formats
 
 from support import models
-from support.command import refusal
+from support.command import refusal, tensorway
 
 VALUES = np.arange(600, dtype=np.float32)
 NAMES = ["x.npy", "x.npz", "x.safetensors", "x.pt", "x.pb", "x.onnx"]
@@ -229,3 +230,20 @@ def test_a_bad_model_gets_one_line_from_every_command(verb):
     assert "git lfs pull" in refusal(*verb, "pointer.onnx")
     assert "truncated" in refusal(*verb, "cut.onnx")
     assert "no such file" in refusal(*verb, "gone.onnx")
+
+
+def test_a_shard_is_read_once_however_the_index_spells_it():
+    tw.save("a.safetensors", {"x": VALUES, "y": VALUES})
+    places = {"x": "a.safetensors", "y": ".//./a.safetensors"}
+    Path("m.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert formats.read(Path("m.safetensors.index.json")).files[1:] == [Path("a.safetensors")]
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("ids.bin", np.int64([101, 8827, 102, 0])), ("frame", np.uint8([8, 10, 58, 9, 11, 60]))],
+)
+def test_a_raw_dump_is_not_taken_for_a_format_by_its_first_values(name, values):
+    values.tofile(name)
+    np.save("same.npy", values)
+    tensorway("compare", name, "same.npy", "--raw", f"{values.dtype}[{values.size}]")

@@ -125,6 +125,7 @@ def test_foreign_objects_are_skipped_and_their_tensors_found(options):
     expected = dict.fromkeys(["model.w", "args.weights", "dict.w", pair, "lists.a.0"], GRID.numpy())
     np.testing.assert_equal(loaded, expected | {f"np.{name}": each for name, each in arrays.items()})
     assert list(inspect("x")["skipped"]) == ["args", "dict", "pair", "lists", "objects"]
+    assert "NumPy value of objects" in inspect("x")["skipped"]["objects"]
 
 
 def test_slots_are_searched_too():
@@ -300,3 +301,55 @@ def test_a_module_in_a_checkpoint_is_written_as_its_state_dict():
     torch.save({"net": network, "epoch": 3}, "a.pt")
     convert("a.pt b.pt")
     assert_same(torch.load("b.pt")["net"], network.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("alone", "options"),
+    [(True, "--select embed"), (True, "--include 'embed.*'"), (False, "--include 'net.*'")],
+)
+def test_choosing_tensors_within_a_module_does_not_hide_its_loss(alone, options):
+    torch.save(Network() if alone else {"net": Network()}, "a.pt")
+    with pytest.raises(tw.ArgumentError, match=r"would lose .*Network"):
+        convert(f"a.pt a.pt {options}")
+    assert "Network" in convert(f"a.pt b.pt {options}")["notes"][0]
+
+
+@pytest.mark.parametrize("to", ["numpy", "torch", "jax"])
+def test_a_value_with_many_names_is_loaded_once(to):
+    array, negated = GRID.numpy(), torch._neg_view(GRID)
+    torch.save([array, array, negated, negated], "x.pt")
+    loaded = list(tw.load("x.pt", to).values())
+    found = [np.asarray(each) for each in loaded]
+    np.testing.assert_array_equal(found, [array, array, -array, -array])
+    assert np.shares_memory(*found[:2])
+    assert np.shares_memory(*found[2:])
+    assert to == "jax" or loaded[0] is not loaded[1]
+
+
+def test_an_array_with_many_names_is_written_back_once():
+    torch.save([np.ones(1000), np.array(["a" * 1000])] * 100, "a.pt")
+    convert("a.pt b.pt")
+    assert Path("b.pt").stat().st_size < 30_000
+    assert [each.shape for each in torch.load("b.pt", weights_only=False)] == [(1000,), (1,)] * 100
+
+
+def test_tensors_that_repeat_the_same_bytes_beyond_the_limit_are_refused(monkeypatch):
+    monkeypatch.setattr("tensorway._files.contents.MAX_REPEATED_BYTES", 0)
+    monkeypatch.setattr("tensorway._files.contents.MAX_COMPRESSION", 10)
+    whole = torch.ones(10_000)
+    torch.save([whole] * 50, "tied.pt")
+    torch.save([whole[at:] for at in range(50)], "windows.pt")
+    assert len(tw.load("tied.pt", dtype="float16")) == 50
+    assert convert("tied.pt out.safetensors --drop-tied")["tensors"] == 1
+    with pytest.raises(tw.FileError, match="repeat"):
+        convert("tied.pt out.safetensors")
+    with pytest.raises(tw.FileError, match="repeat"):
+        tw.load("windows.pt", dtype="float16")
+
+
+def test_tensors_go_back_to_their_own_objects_whatever_dots_their_names_have():
+    dots = "." * 400_000  # a search that tries each dot takes minutes
+    tree = {"a": {dots: GRID, "c": GRID + 1}, "a.b": {"c": GRID + 2}, "a-": {"c": GRID + 3}}
+    torch.save({name: argparse.Namespace(**each) for name, each in tree.items()}, "a.pt")
+    convert("a.pt b.pt")
+    assert_same(torch.load("b.pt"), tree)

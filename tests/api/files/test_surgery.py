@@ -311,3 +311,40 @@ def test_a_published_folder_is_cast_and_sharded_as_transformers_would():
     )
     assert_same(ours.state_dict(), theirs.state_dict())
     shutil.rmtree("out")
+
+
+def test_a_cast_of_other_scaled_weights_gets_a_note_too():
+    pairs = W.byte().view(torch.float4_e2m1fn_x2)
+    weights = {"a.weight": pairs, "a.weight_scale": torch.ones(2, 1), "plain.weight": W.to(torch.float8_e5m2)}
+    save_file(weights, "q.safetensors")
+    with pytest.warns(UserWarning, match=r"without their scales.*: 'a\.weight'\.$"):
+        tw.load("q.safetensors", dtype="bfloat16")
+
+
+def test_a_config_that_still_says_quantized_gets_a_note():
+    codes, scale, _ = quantized((4, 6), (4, 1), (1, 6))
+    save_file({"weight": codes, "weight_scale": scale}, "model.safetensors")
+    Path("config.json").write_text(json.dumps({"quantization_config": {"quant_method": "fp8"}}))
+    assert convert(". .")["notes"] == []
+    assert "remove quantization_config" in convert(". . --dequantize")["notes"][0]
+
+
+def test_a_destination_is_not_taken_for_a_folder_by_mistake():
+    np.savez("a.npz", w=W)
+    with pytest.raises(tw.ArgumentError, match="empty"):
+        convert("a.npz ''")
+    with pytest.raises(tw.UnsupportedError, match="folder, which ends in /"):
+        convert("a.npz llama-3.1")
+    assert os.listdir() == ["a.npz"]
+    convert("a.npz .safetensors")
+    assert_same(load_file(".safetensors"), {"w": W})
+
+
+def test_a_folder_of_shards_without_their_index_does_not_give_another_file():
+    for name in ("model-00001-of-00002", "model-00002-of-00002", "value_head"):
+        save_file({name: W}, f"{name}.safetensors")
+    with pytest.raises(tw.FileError, match="not their index"):
+        tw.load(".")
+    save_file({"whole": W}, "model.safetensors")
+    os.remove("value_head.safetensors")
+    assert list(tw.load(".")) == ["whole"]

@@ -11,11 +11,14 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
 import tensorway as tw
 from tensorway._files import system
+
+from support import models
 
 INDEX = "model.safetensors.index.json"
 
@@ -178,3 +181,12 @@ def test_a_system_error_is_not_called_damage():
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert str(caught.value) == "cannot read 'x.safetensors': Too many open files"
     assert caught.value.errno == errno.EMFILE
+
+
+@pytest.mark.parametrize(("mmap", "expected"), [(None, True), (False, False)])
+def test_mmap_holds_for_a_models_external_data(mmap, expected, monkeypatch):
+    monkeypatch.setattr("tensorway._files.onnx_files.fits_in_memory", lambda _: False)
+    weight = onnx.numpy_helper.from_array(np.ones(600), "w")
+    onnx.save(models.model([], [], [], [weight]), "m.onnx", save_as_external_data=True, location="m.data")
+    loaded = tw.load("m.onnx", mmap=mmap)
+    assert (is_mapped("m.data"), loaded["w"].shape) == (expected, (600,))
