@@ -85,7 +85,7 @@ from tensorway.core.types.info import TensorInfo
 from tensorway.core.types.outputs import Outputs
 from tensorway.core.types.quant import Quant
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ArgumentError",

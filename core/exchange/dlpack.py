@@ -9,7 +9,9 @@ from tensorway.core._native import View
 from tensorway.core.devices import streams
 from tensorway.core.errors import ArgumentError, DeviceError, ExchangeError
 from tensorway.core.types import device
-from tensorway.core.types.device import Device
+from tensorway.core.types.device import CPU, Device
+
+_ON_CPU = device.to_dlpack(CPU)
 
 
 def export(
@@ -19,9 +21,10 @@ def export(
     dl_device: tuple[int, int] | None,
     copy: bool | None,
 ) -> Any:
-    if not _is_pair(max_version) or not _is_pair(dl_device):
-        name, given = ("dl_device", dl_device) if _is_pair(max_version) else ("max_version", max_version)
-        raise ArgumentError(f"{name} must be a pair of integers, not {given!r}")
+    if max_version is not None:
+        _check_pair("max_version", max_version)
+    if dl_device is not None:
+        _check_pair("dl_device", dl_device)
     try:
         wanted = None if dl_device is None else device.from_dlpack(*dl_device)
         if stream is not None and stream != -1:
@@ -35,11 +38,17 @@ def export(
             "the tensor is read-only, which a legacy DLPack capsule cannot say. "
             "Ask with max_version=(1, 0) or copy=True, or use tensorway.convert."
         )
-    if not _native.is_on_host(view):
-        lend_to_consumer(view, stream)
-    elif wanted is not None and wanted.kind == "cpu":
-        view = _native.as_cpu(view)
+    if not _native.is_on_cpu(view):
+        if not _native.is_on_host(view):
+            lend_to_consumer(view, stream)
+        elif wanted is None or wanted == CPU:
+            view = _native.as_cpu(view)
     return _native.to_capsule(view, versioned, view.buffer is not tensor.buffer)
+
+
+def exported_device(view: View) -> tuple[int, int]:
+    """PyTorch 2.13 and ONNX Runtime 1.32 refuse pinned memory's own type, so it has to be asked for."""
+    return _ON_CPU if _native.is_on_host(view) else device.to_dlpack(view.device)
 
 
 def lend_to_consumer(view: View, stream: int | None) -> None:
@@ -49,13 +58,10 @@ def lend_to_consumer(view: View, stream: int | None) -> None:
         streams.lend(view, streams.of_consumer(view.device, stream), writes=True)
 
 
-def _is_pair(given: Any) -> bool:
-    return given is None or (
-        isinstance(given, tuple | list)
-        and len(given) == 2
-        and isinstance(given[0], int)
-        and isinstance(given[1], int)
-    )
+def _check_pair(name: str, given: Any) -> None:
+    is_pair = isinstance(given, (tuple, list)) and len(given) == 2
+    if not (is_pair and isinstance(given[0], int) and isinstance(given[1], int)):
+        raise ArgumentError(f"{name} must be a pair of integers, not {given!r}")
 
 
 def _check_stream(stream: object, where: Device) -> None:

@@ -20,7 +20,6 @@ import numpy as np
 from tensorway.core.tensors.tensor import Tensor
 from tensorway.core.types.info import TensorInfo
 
-ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 WORKPLACE_MODE = 0o700
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -29,6 +28,9 @@ _libc.munmap.argtypes = (c_void_p, c_size_t)
 _libc.madvise.argtypes = (c_void_p, c_size_t, c_int)
 _MAP_FAILED = c_void_p(-1).value
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+STOP_SIGNALS = (signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
+"""Those with which users and job schedulers tell a program to save or to stop."""
 
 
 def open_to_read(path: str | Path, flags: int) -> int:

@@ -21,12 +21,13 @@ import numpy as np
 
 assert sys.platform == "win32"
 
-ENDING_SIGNALS = (signal.SIGTERM, signal.SIGBREAK, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGBREAK, signal.SIGINT)
 # With 0o700, Python gives a folder an access list of its own, which its files would keep once moved out.
 WORKPLACE_MODE = 0o777
 
 _SHARE_ALL, _DELETE, _DELETE_ON_CLOSE = 0x7, 0x10000, 0x4000000
 _NO_MEMORY = (8, 1455)  # ERROR_NOT_ENOUGH_MEMORY, ERROR_COMMITMENT_LIMIT
+_LOCKED: set[int] = set()  # Windows would make a descriptor wait for its own lock
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _kernel32.CreateFileW.restype = ctypes.c_ssize_t
 _kernel32.VirtualUnlock.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
@@ -96,17 +97,19 @@ def remove_workplace(folder: Path, parent: Path) -> None:
 
 def lock(descriptor: int) -> bool:
     # Windows's own wait either gives up after ten seconds or ignores Ctrl-C.
-    while True:
+    while descriptor not in _LOCKED:
         try:
             msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-            return True
+            _LOCKED.add(descriptor)
         except OSError as error:
             if error.errno != errno.EACCES:
                 return False
-        time.sleep(0.02)
+            time.sleep(0.02)
+    return True
 
 
 def close_lock(descriptor: int, is_locked: bool, file: Path | None) -> None:
+    _LOCKED.discard(descriptor)
     if is_locked:
         msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
     os.close(descriptor)

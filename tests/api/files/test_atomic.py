@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import tensorway as tw
+from tensorway._files import system
 from tensorway._files.atomic import staged
 
 from support.command import refusal, tensorway
@@ -34,7 +35,9 @@ def test_running_out_of_room_changes_nothing(path):
     assert snapshot() == before
 
 
-@pytest.mark.parametrize(("name", "code"), [("SIGINT", 130), ("SIGTERM", 143)])
+@pytest.mark.parametrize(
+    ("name", "code"), [("SIGINT", 130), ("SIGTERM", 143), *[("SIGBREAK", 149)] * WINDOWS]
+)
 def test_a_signal_in_the_middle_of_writing_changes_nothing(name, code):
     tw.save("x.safetensors", {"a": np.ones(9), "b": np.ones(9)})
     before = snapshot()
@@ -185,3 +188,48 @@ def test_a_pipe_is_neither_replaced_nor_read():
         tw.save("pipe.npy", np.ones(1))
     with pytest.raises(tw.FileError, match="not a regular file"):
         tw.load("pipe.npy")
+
+
+@needs_links
+def test_a_link_to_a_link_in_a_hubs_cache_spares_the_blob_too():
+    os.makedirs("snapshots/abc")
+    os.mkdir("blobs")
+    tw.save("blobs/0f3a.npy", np.zeros(1))
+    os.symlink("../../blobs/0f3a.npy", "snapshots/abc/x.npy")
+    os.symlink("snapshots/abc/x.npy", "mine.npy")
+    tw.save("mine.npy", np.ones(1))
+    assert (np.load("mine.npy").tolist(), np.load("snapshots/abc/x.npy").tolist()) == ([1], [0])
+
+
+@pytest.mark.parametrize("call", ["fsync", "replace"])
+@pytest.mark.parametrize("path", ["x.npz", "x.safetensors.index.json"])
+def test_a_signals_handler_can_save_during_a_save_to_the_same_path(path, call, monkeypatch):
+    number = signal.SIGBREAK if WINDOWS else signal.SIGUSR1
+
+    def save(value, names):
+        options = {"max_shard_bytes": 32} if path.endswith("json") else {}
+        tw.save(path, {name: np.full(4, value) for name in names}, **options)
+
+    def signalling(*arguments):
+        real(*arguments)
+        if next(calls) == (call == "replace" and path.endswith("json")):
+            signal.raise_signal(number)
+
+    save(0, "ab")
+    real, calls, saved = getattr(os, call), itertools.count(), []
+    monkeypatch.setattr(os, call, signalling)
+    if WINDOWS:  # a wait would never end, so it fails instead
+        monkeypatch.setattr("time.sleep", pytest.fail)
+    else:
+        from fcntl import LOCK_EX, LOCK_NB, flock
+
+        monkeypatch.setattr(system, "lock", lambda descriptor: not flock(descriptor, LOCK_EX | LOCK_NB))
+    handler = signal.signal(number, lambda *_: saved.append(save(2, "abc")))
+    try:
+        save(1, "ab")
+    finally:
+        signal.signal(number, handler)
+    # The save that ends last wins.
+    expected = dict.fromkeys("ab", 1) if call == "fsync" else dict.fromkeys("abc", 2)
+    assert (len(saved), {name: each.tolist()[0] for name, each in tw.load(path).items()}) == (1, expected)
+    assert len(os.listdir()) == 1 + len(expected) * path.endswith("json")
