@@ -47,9 +47,9 @@ COMPILE += ["-ffp-contract=off", "-fno-trapping-math"]
 COMPILE += [] if "-fsanitize" in os.environ.get("CXXFLAGS", "") else ["-O3", "-DNDEBUG", "-fwrapv"]
 
 if WINDOWS:
-    # Python 3.11's headers define MS_WIN64 only for MSVC. Clang's own library has __builtin_cpu_supports.
+    # Python 3.11's headers define MS_WIN64 only for MSVC.
     COMPILE += ["-DMS_WIN64=", "-DNOMINMAX", "-DWIN32_LEAN_AND_MEAN"]
-    LINK = ["-shared", "--rtlib=compiler-rt"]
+    LINK = ["-shared"]
 else:
     COMPILE += ["-fPIC", "-pthread"]
     LINK = ["-shared", "-pthread", *(["-undefined", "dynamic_lookup"] if MACOS else [])]
