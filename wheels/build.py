@@ -15,7 +15,7 @@ import zipfile
 from pathlib import Path
 
 import targets
-from targets import ARM, DIST, LINUX, MACOS, PYTHONS, REQUIREMENTS, ROOT, WINDOWS, WORK, Platform, Target
+from targets import ARM, DIST, LINUX, MACOS, PYTHONS, REQUIREMENTS, ROOT, WINDOWS, Platform, Target
 
 
 def numpy_headers(platform: Platform) -> Path:
@@ -40,9 +40,8 @@ def toolchain(target: Target) -> dict[str, list[object]]:
         compiler = [targets.gcc(platform) / f"bin/{platform.triple}-g++"]
         link = ["-static-libstdc++", f"-Wl,--version-script={ROOT}/wheels/exports.map", "-Wl,--gc-sections"]
     else:
-        # Zig is clang with the headers and libraries of both systems. -O3 is for its C++ library.
-        zig = next(targets.tools().parent.parent.glob("lib/*/site-packages/ziglang/zig"))
-        compiler = [zig, "c++", "-target", platform.triple]
+        compiler = [targets.zig(), "c++", "-target", platform.triple]
+        # Zig compiles its C++ library as it links, with this -O3.
         link = ["-O3", *([] if platform is MACOS else [python / f"libs/python{target.digits}.lib"])]
     return {
         # The kernel's objects do not depend on Python, so they are compiled once for each platform.
@@ -77,7 +76,7 @@ def build_wheel(target: Target, sdist: Path) -> Path:
     variables = {name: shlex.join(map(str, words)) for name, words in toolchain(target).items()}
     variables["TENSORWAY_TAG"] = target.tag
     variables["SETUPTOOLS_EXT_SUFFIX"] = target.platform.suffix.format(target.digits)
-    variables["ZIG_GLOBAL_CACHE_DIR"] = variables["ZIG_LOCAL_CACHE_DIR"] = str(WORK / "zig")
+    variables |= targets.ZIG_CACHE
     for old in DIST.glob(f"tensorway-*-{target.tag}.whl"):
         old.unlink()
     # Unpacked anew, or the wheel would also get the module of the build before it.

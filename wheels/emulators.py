@@ -47,6 +47,10 @@ def _under_wine(python: Path) -> Interpreter:
 
     def make(prefix: Path) -> None:
         targets.run("wine", "winecfg", "-v", "win10", env=os.environ | variables)
+        compiler = [targets.zig(), "cc", "-target", WINDOWS.triple, "-shared", "-O3", "-s"]
+        library = prefix / "drive_c/windows/system32/bcryptprimitives.dll"
+        source = targets.ROOT / "wheels/bcryptprimitives.c"
+        targets.run(*compiler, source, "-ladvapi32", "-o", library, env=os.environ | targets.ZIG_CACHE)
 
     targets.made("wine", variables, make)
     no_wmi = "import sys; sys.modules['_wmi'] = None"  # Wine 8 lacks what Python's `platform` asks of it

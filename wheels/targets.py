@@ -12,6 +12,7 @@ ROOT = Path(__file__).resolve().parent.parent
 WORK = ROOT / "build/wheels"
 DIST = ROOT / "dist"
 REQUIREMENTS = ROOT / "wheels/requirements.txt"
+ZIG_CACHE = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(WORK / "zig"))
 PYTHONS = ("3.11", "3.12", "3.13", "3.14")
 GLIBC = "2.28"  # as PyTorch and ONNX Runtime require
 
@@ -112,6 +113,11 @@ def tools() -> Path:
         run(folder / "bin/pip", "install", "--quiet", "--no-compile", "--requirement", REQUIREMENTS)
 
     return made("tools", REQUIREMENTS.read_text(), make) / "bin/python"
+
+
+def zig() -> Path:
+    """Clang, with the headers and libraries of Windows and macOS."""
+    return next(tools().parent.parent.glob("lib/*/site-packages/ziglang/zig"))
 
 
 def gcc(platform: Platform) -> Path:

@@ -22,8 +22,7 @@ STEPS = (0, 1, 0xFFF, 0x1000, 0x1001)
 @pytest.mark.parametrize("path", ["x.npy", "x.npz", "x.safetensors", "x.safetensors.index.json"])
 def test_saving_over_a_mapped_file_keeps_its_tensors_and_leaves_nothing(path):
     def load():
-        loaded = tw.load(path, mmap=True)
-        return loaded["x"] if isinstance(loaded, dict) else loaded
+        return tw.load(path, "numpy", mmap=True)["x"]
 
     tw.save(path, {"x": np.zeros(100_000)})
     names, versions = sorted(os.listdir()), []
@@ -40,7 +39,7 @@ def test_a_path_may_have_spaces_and_any_letters(ending):
     os.mkdir(NAME)
     path = Path(NAME, NAME + ending)
     tw.save(path, {NAME: np.arange(3)})
-    loaded = tw.load(str(path), mmap=True)
+    loaded = tw.load(str(path), "numpy", mmap=True)
     tw.save(path, {NAME: loaded[NAME] * 2})
     assert tw.load(path)[NAME].tolist() == [0, 2, 4]
 
