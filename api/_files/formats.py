@@ -130,11 +130,17 @@ def format_of(path: Path) -> Format | None:
     return _by_content(None if kind is identify.TORCHSCRIPT else kind, path)  # which is first of all a model
 
 
+def _describes_itself(path: Path) -> bool:
+    named = by_name(path)
+    # PyTorch's files go by many names, such as .th, which a raw dump may have too.
+    return identify.kind_of(str(path)) is not None if named in (PYTORCH, GGUF) else named not in (None, RAW)
+
+
 def read(path: Path, info: TensorInfo | None = None, mmap: bool | None = True) -> Contents:
     """mmap: None maps the file if its own library does, or if it is too large for memory."""
     if info is not None and not isinstance(info, TensorInfo):
         raise ArgumentError(f"info must be a TensorInfo, not a {type_name(info)}")
-    if info is not None and by_name(path) not in (None, RAW):
+    if info is not None and _describes_itself(path):
         raise ArgumentError(f"{str(path)!r} describes its own tensors; a description is for raw dumps")
     with reading(path):
         if info is None and os.path.isdir(path):

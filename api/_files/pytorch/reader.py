@@ -19,6 +19,7 @@ from tensorway.core.errors import FileError
 _Parts = Iterator[tuple[object, Any]]
 _PLAIN_SHARE = 1 / 16
 """What a number or a text inside an object counts toward the limit on values, as it needs no name."""
+_SIMPLE = (str, bytes, int, float, bool, type(None))
 _OTHER_NUMPY = "a NumPy value of objects, records or dates, or of a subclass"
 
 
@@ -29,7 +30,9 @@ def read(source: Source) -> Contents:
     search = _Search(Tensors(archive, source), contents, root, leaves)
     is_plain = cache(lambda leaf: bool(torch_value(leaf)) or array_of(leaf) is not None)  # once per value
     for name, leaf in leaves.items():
-        if not isinstance(leaf, Inert):
+        if isinstance(leaf, set | frozenset) and not all(type(each) in _SIMPLE for each in leaf):
+            contents.skip(name, "a set of objects, which have no names")
+        elif not isinstance(leaf, Inert):
             contents.left_out.append(name)
         elif search.take(name, leaf):
             contents.anonymous = leaf is root
