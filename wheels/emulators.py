@@ -47,14 +47,15 @@ def _under_wine(python: Path) -> Interpreter:
 
     def make(prefix: Path) -> None:
         targets.run("wine", "winecfg", "-v", "win10", env=os.environ | variables)
-        compiler = [targets.zig(), "cc", "-target", WINDOWS.triple, "-shared", "-O3", "-s"]
+        compiler = [targets.zig(), "cc", "-target", WINDOWS.triple, "-shared", "-nostdlib", "-O3", "-s"]
         library = prefix / "drive_c/windows/system32/bcryptprimitives.dll"
         source = targets.ROOT / "wheels/bcryptprimitives.c"
         targets.run(*compiler, source, "-ladvapi32", "-o", library, env=os.environ | targets.ZIG_CACHE)
 
     targets.made("wine", variables, make)
-    no_wmi = "import sys; sys.modules['_wmi'] = None"  # Wine 8 lacks what Python's `platform` asks of it
-    return Interpreter(["wine", python / "python.exe"], python / "Lib/site-packages", variables, no_wmi)
+    # Wine 8 lacks what `platform` and `shutil` call from Python 3.12 on. Both can do without.
+    on_start = "import sys, _winapi; sys.modules['_wmi'] = None; vars(_winapi).pop('CopyFile2', None)"
+    return Interpreter(["wine", python / "python.exe"], python / "Lib/site-packages", variables, on_start)
 
 
 def _under_qemu(python: Path, site_packages: Path) -> Interpreter:

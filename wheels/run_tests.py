@@ -36,6 +36,8 @@ NOT_FOR_WINE = {"ray", "flax", "tritonclient"}
 FOR_TORCH = ["filelock", "fsspec", "jinja2", "networkx", "setuptools", "sympy", "typing_extensions"]
 FOR_WINDOWS = ["colorama", "tzdata"]
 MODULES = {
+    "ai-edge-litert": "ai_edge_litert",
+    "grpcio": "grpc",
     "apache-tvm-ffi": "tvm_ffi",
     "cuda-bindings": "cuda",
     "cupy-cuda13x": "cupy",
