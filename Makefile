@@ -17,7 +17,7 @@ export CXX := $(PYTHON) "$(CURDIR)/.ci/reuse_objects.py" $(CXX)
 export PIP_COMPILE := false
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-downloads test-native sanitize fuzz lint format bench gpu-kit docs clean
+.PHONY: wheels test-wheels setup demo test test-downloads test-native sanitize fuzz lint format bench gpu-kit docs clean
 
 setup: $(READY)
 
@@ -78,6 +78,12 @@ gpu-kit:
 
 docs: $(READY)
 	$(BIN)/python docs/tables.py
+
+wheels:
+	$(PYTHON) wheels/build.py
+
+test-wheels: wheels
+	$(PYTHON) wheels/run_tests.py
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

@@ -37,7 +37,7 @@ FOR_TORCH = ["filelock", "fsspec", "jinja2", "networkx", "setuptools", "sympy", 
 FOR_WINDOWS = ["colorama", "tzdata"]
 MODULES = {
     "ai-edge-litert": "ai_edge_litert",
-    "grpcio": "grpc",
+    "tritonclient": "tritonclient grpc",
     "apache-tvm-ffi": "tvm_ffi",
     "cuda-bindings": "cuda",
     "cupy-cuda13x": "cupy",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import signal
@@ -46,9 +47,15 @@ def _fail(message: str, code: int) -> NoReturn:
     sys.exit(code)
 
 
+def _is_closed_pipe(error: Exception) -> bool:
+    is_invalid = isinstance(error, OSError) and error.errno == errno.EINVAL and not error.filename
+    return isinstance(error, BrokenPipeError) or (is_invalid and os.name == "nt")  # as Windows reports it
+
+
 def main() -> None:
     # An exception, unlike the signal's default, lets a half-written output be removed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for each in (signal.SIGTERM, getattr(signal, "SIGBREAK", signal.SIGTERM)):  # Ctrl-Break, on Windows
+        signal.signal(each, lambda number, _: sys.exit(128 + number))
     if not sys.warnoptions:
         warnings.simplefilter("ignore")  # the frameworks' are addressed to programmers
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -64,14 +71,14 @@ def main() -> None:
         sys.exit(Exit.USAGE)
     except KeyboardInterrupt:
         _fail("interrupted", Exit.INTERRUPTED)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it once more
-        sys.exit(Exit.CLOSED_PIPE)
     except MissingFrameworkError as error:
         _fail(str(error), Exit.NOT_INSTALLED)
     except TensorwayError as error:
         _fail(str(error), Exit.USAGE if isinstance(error, ArgumentError) else Exit.FAILED)
     except (MemoryError, OSError) as error:
+        if _is_closed_pipe(error):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it once more
+            sys.exit(Exit.CLOSED_PIPE)
         _fail(gist(error), Exit.FAILED)
     except Exception:
         traceback.print_exc()  # a fault of ours, which must not pass for a mismatch

@@ -2,7 +2,11 @@
 // pages, and a few are kept after their release for the next tensor of about their size.
 #include "tensor/blocks.h"
 
+#ifdef _WIN32
+#include <windows.h>
+#else
 #include <sys/mman.h>
+#endif
 
 #include <cstdint>
 #include <cstdlib>
@@ -11,7 +15,7 @@
 namespace tw {
 namespace {
 
-constexpr size_t kHugePage = 2 << 20, kGrain = 64 << 10;
+constexpr size_t kGrain = 64 << 10;
 constexpr size_t kMaxKeptBytes = 128 << 20;
 constexpr int kMaxKept = 8;
 #ifdef __SANITIZE_ADDRESS__
@@ -36,12 +40,25 @@ Mapping* take(int index) {
   return mapping;
 }
 
+#ifdef _WIN32
+void unmap(Mapping* mapping) {
+  VirtualFree(mapping->start, 0, MEM_RELEASE);
+  delete mapping;
+}
+
+// Windows gives huge pages only to accounts that may lock memory.
+Mapping* map(size_t size) {
+  void* start = VirtualAlloc(nullptr, size, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+  return start ? new Mapping{static_cast<char*>(start), size} : nullptr;
+}
+#else
 void unmap(Mapping* mapping) {
   munmap(mapping->start, mapping->size);
   delete mapping;
 }
 
 Mapping* map(size_t size) {
+  constexpr size_t kHugePage = 2 << 20;
   void* mapped = mmap(nullptr, size + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) return nullptr;
   const size_t before = -reinterpret_cast<uintptr_t>(mapped) % kHugePage;
@@ -53,6 +70,7 @@ Mapping* map(size_t size) {
 #endif
   return new Mapping{start, size};
 }
+#endif
 
 void release_large(void* context) {
   auto* mapping = static_cast<Mapping*>(context);
