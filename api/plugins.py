@@ -1,4 +1,4 @@
-"""What backends and runtimes are written with, ours and a plugin's. docs/plugins.md is the guide."""
+"""What backends and runtimes are written with, ours and a plugin's. See docs/plugins.md and runtimes.md."""
 
 from __future__ import annotations
 
@@ -10,11 +10,19 @@ from tensorway.core import _native
 from tensorway.core._native import Storage, borrow
 from tensorway.core.backends.base import Backend, BaseBackend
 from tensorway.core.backends.definition import BackendDefinition, Exporter, Importer
+from tensorway.core.copy import tracing
+from tensorway.core.copy.reasons import Reason
 from tensorway.core.devices import streams
 from tensorway.core.devices.drivers import Stream
 from tensorway.core.errors import gist, type_name
 from tensorway.core.exchange import marks
 from tensorway.core.exchange.copied import Copied, gathered
+from tensorway.core.models.callables import CallableRunner, named_outputs
+from tensorway.core.models.gradients import Layer, Place, Pullback, places, replaced
+from tensorway.core.models.locks import fork_safe_lock
+from tensorway.core.models.recording import Recording
+from tensorway.core.models.runtime import copy_of
+from tensorway.core.models.trees import map_tensors, tensors_in
 from tensorway.core.tensors.tensor import Tensor
 from tensorway.core.types import dtypes
 from tensorway.core.types.dtypes import DType
@@ -24,19 +32,33 @@ __all__ = [
     "DTYPES",
     "NUMPY_DTYPES",
     "BackendDefinition",
+    "CallableRunner",
     "Copied",
     "Exporter",
     "Importer",
+    "Layer",
     "Marks",
+    "Place",
+    "Pullback",
+    "Recording",
     "Stream",
     "as_strided",
     "borrow",
+    "copy_of",
+    "dtype_of",
+    "fork_safe_lock",
     "gathered",
     "gist",
     "lend",
     "make_backend",
+    "map_tensors",
     "mark",
+    "named_outputs",
+    "places",
+    "record_copy",
+    "replaced",
     "span",
+    "tensors_in",
     "to_capsule",
     "track",
     "type_name",
@@ -59,6 +81,17 @@ def make_backend(definition: BackendDefinition) -> Backend[Any]:
 def as_strided(tensor: Tensor, shape: ShapeLike, dtype: DType, stride: ShapeLike | None = None) -> Tensor:
     """The same address with another shape and dtype; dense by default. It must stay within the storage."""
     return _native.to_tensor(_native.as_strided(tensor, shape, dtype, stride))
+
+
+def dtype_of(value: object) -> DType:
+    """That of a backend's tensor. Unlike `as_tensor`, it never copies, and leaves the storage resizable."""
+    return _native.describe(value)[0].dtype
+
+
+def record_copy(reason: Reason, nbytes: int) -> None:
+    """Tells `trace_copies` of a copy that the caller makes by its own means."""
+    if _native.copy_scopes.get():
+        tracing.record([reason], nbytes)
 
 
 def span(tensor: Tensor) -> tuple[int, int]:

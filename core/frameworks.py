@@ -102,11 +102,6 @@ def find(name: object) -> Adapter | None:
     return next(known, None)
 
 
-def model_files(name: str) -> tuple[str, ...]:
-    """A runtime's `extensions`. They are in the table, so that a file is told without an import."""
-    return next(each.models + each.programs for each in RUNTIMES if each.name == name)
-
-
 def is_built_in(name: str) -> bool:
     return name in BACKENDS or find(name) is not None
 

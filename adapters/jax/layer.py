@@ -9,15 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.experimental.buffer_callback import buffer_callback
 
-from tensorway.adapters.jax.backend import BACKEND
+import tensorway as tw
+from tensorway import InputError, ModelError, Outputs, UnsupportedError
 from tensorway.adapters.jax.values import canonical, require_fit, to_jax
-from tensorway.core import _native
-from tensorway.core.errors import InputError, ModelError, TensorwayError, UnsupportedError, located, type_name
-from tensorway.core.models.gradients import Layer, Place, no_gradients, places, replaced
-from tensorway.core.types import dtypes
-from tensorway.core.types.outputs import Outputs
+from tensorway.plugins import Layer, Place, places, replaced, tensors_in, type_name
 
 _MAX_PROGRAMS = 256
 
@@ -41,7 +37,7 @@ class ModelFunction:
     def parameters(self) -> dict[str, jax.Array]:
         """A copy of each weight that requires grad, by name."""
         own = self._layer.parameters()
-        return {name: _native.hand_off(each, BACKEND, True) for name, each in own.items()}
+        return {name: tw.convert(each, "jax", copy=True) for name, each in own.items()}
 
     def apply(self, parameters: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs with these weights in place of the model's own, so that jax.grad can give their gradients."""
@@ -50,8 +46,7 @@ class ModelFunction:
         inputs = self._layer.bind(args, kwargs)
         leaves, tree = jax.tree.flatten((dict(parameters), list(inputs.values())))
         leaves = [
-            each if isinstance(each, jax.Array) or not _native.is_tensor(each) else to_jax(each)
-            for each in leaves
+            each if isinstance(each, jax.Array) or not _is_tensor(each) else to_jax(each) for each in leaves
         ]
         arrays = [each for each in leaves if isinstance(each, jax.Array)]
         kinds = [
@@ -121,7 +116,7 @@ class _Program:
         exact = {
             id(value)
             for name, value in self._unflatten(marks)[1].items()
-            if declared.get(name) not in (None, dtypes.int64)
+            if declared.get(name) not in (None, tw.int64)
         }
         return [
             np.dtype(np.int64)
@@ -146,10 +141,9 @@ class _Program:
                 if not is_traced:
                     raise
                 failure = error
-        raise located(
-            failure,
+        raise ModelError(
             "the model ran on stand-in values, to show its outputs' shapes. If it needs real ones, call it "
-            "once outside jit, grad and vmap on arrays of these shapes",
+            f"once outside jit, grad and vmap on arrays of these shapes: {failure}"
         ) from failure.__cause__
 
     def _unflatten(self, arrays: list[Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
@@ -204,7 +198,7 @@ class _Program:
         if not (wanted and given):
             return ([None] * len(arrays),)
         if not self._layer.has_gradients:
-            raise no_gradients(self._layer, "To stop the gradient there, use jax.lax.stop_gradient.")
+            raise self._layer.no_gradients("To stop the gradient there, use jax.lax.stop_gradient.")
         keys, order = tuple(self._keys[at] for at in wanted), list(self._gives)
 
         def compute(_: object, out: list[Any], buffers: list[Any], given: dict[int, Any]) -> None:
@@ -223,6 +217,10 @@ class _Program:
         return (list(map(dict(zip(wanted, results, strict=True)).get, range(len(arrays)))),)
 
 
+def _is_tensor(leaf: object) -> bool:
+    return any(each is leaf for each in tensors_in(leaf))
+
+
 def _kind(array: Any) -> Any:
     return jax.ShapeDtypeStruct(array.shape, canonical(array.dtype))  # type: ignore[no-untyped-call]
 
@@ -232,6 +230,9 @@ def _is_float(dtype: Any, or_complex: bool = False) -> bool:
 
 
 def _called_back(compute: Callable[..., None], results: list[Any], *arguments: object) -> list[Any]:
+    # It is experimental, so a release that moves it must not break the rest of the adapter.
+    from jax.experimental.buffer_callback import buffer_callback
+
     # pure_callback would copy each array twice more, and dispatch them through JAX from within XLA.
     found: list[Any] = buffer_callback(compute, results, vmap_method="sequential")(*arguments)
     return found
@@ -246,8 +247,8 @@ def _store(what: str, array: Any, buffer: Any) -> None:
     if array.dtype != out.dtype:
         try:
             require_fit(array, out.dtype)
-        except TensorwayError as error:
-            raise located(error, what) from None
+        except InputError as error:
+            raise InputError(f"{what}: {error}") from None
     out[...] = array
 
 
@@ -255,7 +256,7 @@ def _require_same(name: str, again: Any, first: Any) -> None:
     """A model that draws random numbers, or whose weights have changed, would give another run's gradient."""
     if again.shape == first.shape and again.tobytes() == first.tobytes():
         return
-    tolerance = 1e-3 if dtypes.dtype(first.dtype).bits >= 32 else 5e-2
+    tolerance = 1e-3 if tw.dtype(first.dtype).bits >= 32 else 5e-2
     again, first = again.astype(np.complex128), first.astype(np.complex128)
     scale = np.abs(first[np.isfinite(first)]).max(initial=0)
     if again.shape != first.shape or not np.allclose(again, first, 0, tolerance * scale, equal_nan=True):

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from inspect import Parameter
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+import tensorway as tw
+from tensorway import Device, RunOptions, ValueInfo
 from tensorway.adapters.jax.backend import BACKEND
 from tensorway.adapters.jax.values import to_jax
-from tensorway.core import _native
-from tensorway.core.exchange.containers import tensors_in
-from tensorway.core.models.callables import HELD, CallableRunner, named_outputs
-from tensorway.core.models.gradients import Place, Pullback, places
-from tensorway.core.models.runtime import RunOptions, ValueInfo
-from tensorway.core.types.device import CPU, Device
+from tensorway.plugins import (
+    CallableRunner,
+    Place,
+    Pullback,
+    borrow,
+    copy_of,
+    map_tensors,
+    named_outputs,
+    places,
+    tensors_in,
+)
 
 
 class _Plan(NamedTuple):
@@ -43,17 +49,18 @@ class _Saved:
 
 class JaxRunner(CallableRunner):
     backend = BACKEND
+    takes_pytrees = True
 
     def __init__(
         self,
         function: Any,
-        parameters: Sequence[Parameter],
+        signature: object,
         device: Device,
         is_jitted: bool,
         state: Callable[[], object] | None = None,
     ) -> None:
         """With `state`, the function takes its result first, and is jitted here."""
-        super().__init__(parameters)
+        super().__init__(signature)
         self.device = device
         self._function, self._is_jitted, self._state = function, is_jitted, state
         self._compiled_call = jax.jit(self._call, static_argnums=0)
@@ -61,12 +68,12 @@ class JaxRunner(CallableRunner):
         self._compiled_backward = jax.jit(partial(_backward), static_argnums=0)  # a cache of its own
 
     def prepare(self, info: ValueInfo, value: object, cast: bool) -> Any:
-        device = None if self.device == CPU else self.device
-        return _native.map_tensors(partial(to_jax, cast=cast, device=device), value, reuses=True)
+        device = None if self.device.on_host else self.device
+        return map_tensors(partial(to_jax, cast=cast, device=device), value, reuses=True, pytrees=True)
 
     def run(self, inputs: dict[Any, Any], options: RunOptions) -> dict[str, Any]:
         if self._state is None:
-            arguments, keywords = self._arguments(inputs)
+            arguments, keywords = self.arguments(inputs)
             is_fresh, result = self._is_jitted, self._function(*arguments, **keywords)
         else:
             plan, arrays = self._plan(inputs, ())
@@ -120,7 +127,7 @@ class JaxRunner(CallableRunner):
         for at, _, leaf in plan.others:
             leaves.insert(at, leaf)
         *values, state = jax.tree.unflatten(plan.tree, leaves)
-        arguments, keywords = self._arguments(dict(zip(plan.names, values, strict=True)))
+        arguments, keywords = self.arguments(dict(zip(plan.names, values, strict=True)))
         return self._function(*([state] if self._state else []), *arguments, **keywords)
 
     def _forward(self, plan: _Plan, arrays: list[Any]) -> tuple[Any, _Saved, list[Any]]:
@@ -174,26 +181,21 @@ def _owned(items: dict[Any, Any], inputs: object, releases: bool) -> dict[Any, A
     releases: whether they are new and leave JAX. Nothing there holds them, so they need not stay read-only.
     """
     jax.block_until_ready(items)  # type: ignore[no-untyped-call]
-    taken = {address for each in tensors_in(inputs) for address in _addresses(each)}
+    taken = {address for each in tensors_in(inputs, pytrees=True) for address in _addresses(each)}
     releases = releases and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
     def own(leaf: Any) -> Any:
         addresses = _addresses(leaf)
-        if not isinstance(leaf, jax.Array):
-            return (
-                leaf.copy() if isinstance(leaf, np.ndarray) else _native.hand_off(leaf, "tensorway", why=HELD)
-            )
-        if not taken.isdisjoint(addresses):
-            return _native.hand_off(leaf, "tensorway", why=HELD)
-        if not releases or len(addresses) != 1:
+        if not isinstance(leaf, jax.Array) or not taken.isdisjoint(addresses):
+            return copy_of(leaf, CallableRunner.HELD)
+        if not releases or len(addresses) != 1 or not leaf.is_fully_replicated:
             return leaf
         taken.update(addresses)
-        view, copied = _native.describe(leaf)
-        if copied or not view.device.on_host:
+        if tw.dtype(leaf.dtype).bits < 8 or not (view := tw.as_tensor(leaf)).device.on_host:
             return leaf
-        return _native.to_tensor(_native.wrap(view, view.address, view.shape, view.dtype, view.stride))
+        return borrow(view, view.address, view.shape, view.dtype, view.stride)
 
-    owned: dict[Any, Any] = _native.map_tensors(own, items)
+    owned: dict[Any, Any] = map_tensors(own, items, pytrees=True)
     return owned
 
 

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from inspect import Parameter
+from inspect import Parameter, Signature
 from typing import Any
 
 import jax
 
+import tensorway as tw
+from tensorway import ArgumentError, Device, DeviceError, Runner, Runtime, UnsupportedError, ValueInfo
 from tensorway.adapters.jax.backend import BACKEND
 from tensorway.adapters.jax.layer import ModelFunction
 from tensorway.adapters.jax.runner import JaxRunner
 from tensorway.adapters.jax.values import to_jax
-from tensorway.core import _native, frameworks
-from tensorway.core.errors import ArgumentError, DeviceError, UnsupportedError, type_name
-from tensorway.core.models.callables import named_outputs, parameters_of
-from tensorway.core.models.gradients import Layer
-from tensorway.core.models.runtime import Runner, Runtime, ValueInfo
-from tensorway.core.types import dtypes
-from tensorway.core.types.device import Device
+from tensorway.plugins import Layer, map_tensors, named_outputs, type_name
 
 
 def _is_flax(source: object, api: str) -> bool:
@@ -32,8 +28,8 @@ class JaxRuntime(Runtime):
     def accepts(self, source: object) -> bool:
         if isinstance(source, jax.export.Exported):
             return True
-        is_ours = not frameworks.packages_of(source).isdisjoint(("jax", "jaxlib", "flax"))
-        return is_ours and callable(source)
+        packages = {str(base.__module__).partition(".")[0] for base in type(source).__mro__}
+        return not packages.isdisjoint(("jax", "jaxlib", "flax")) and callable(source)
 
     def load(self, source: Any, device: Device, options: object) -> Runner:
         if device not in BACKEND.devices():
@@ -52,7 +48,7 @@ class JaxRuntime(Runtime):
             )
         if _is_flax(source, "nnx"):
             return _nnx(source, device)
-        return JaxRunner(source, parameters_of(source), device, isinstance(source, jax.stages.Wrapped))
+        return JaxRunner(source, source, device, isinstance(source, jax.stages.Wrapped))
 
     def as_layer(self, layer: Layer) -> ModelFunction:
         if layer.runtime == self.name:  # JAX can deadlock if one of its callbacks computes with JAX
@@ -68,26 +64,26 @@ def _nnx(module: Any, device: Device) -> Runner:
         twin.eval()
         return twin(*args, **kwargs)
 
-    return JaxRunner(call, parameters_of(module), device, True, lambda: nnx.split(module))
+    return JaxRunner(call, module, device, True, lambda: nnx.split(module))
 
 
 def _linen(module: Any, device: Device, options: object) -> Runner:
     if options is None and module.scope is not None:
         module, variables = module.unbind()
     elif isinstance(options, Mapping) and options.keys() == {"variables"}:
-        variables = _native.map_tensors(to_jax, options["variables"])
+        variables = map_tensors(to_jax, options["variables"])
     else:
         raise ArgumentError(
             "a Flax Linen module holds no weights. Pass module.bind(variables), or "
             "options={'variables': variables}."
         )
-    return JaxRunner(module.apply, parameters_of(module.__call__), device, True, lambda: variables)
+    return JaxRunner(module.apply, module.__call__, device, True, lambda: variables)
 
 
 def _describe(name: str, aval: Any) -> ValueInfo:
     if not isinstance(aval, jax.core.ShapedArray) or jax.numpy.issubdtype(aval.dtype, jax.dtypes.extended):
         return ValueInfo(name)
-    dtype = dtypes.dtype(aval.dtype)
+    dtype = tw.dtype(aval.dtype)
     return ValueInfo(name, dtype, tuple(n if isinstance(n, int) else str(n) for n in aval.shape), dtype.name)
 
 
@@ -97,7 +93,7 @@ def _exported(exported: Any, device: Device) -> Runner:
     named = {f"input_{at}": each for at, each in enumerate(arguments)}
     parameters = [Parameter(name, Parameter.POSITIONAL_ONLY) for name in named]
     parameters += [Parameter(name, Parameter.KEYWORD_ONLY) for name in keywords]
-    runner = JaxRunner(jax.jit(exported.call), parameters, device, True)
+    runner = JaxRunner(jax.jit(exported.call), Signature(parameters), device, True)
     runner.inputs = [_describe(name, each) for name, each in (named | keywords).items()]
     results = named_outputs(jax.tree.unflatten(exported.out_tree, exported.out_avals))
     runner.outputs = [_describe(name, each) for name, each in results.items()]

@@ -7,12 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from tensorway.adapters.jax.backend import BACKEND
-from tensorway.core import _native
-from tensorway.core.errors import InputError
-from tensorway.core.exchange import foreign
-from tensorway.core.models.text import holds_objects
-from tensorway.core.types.device import Device
+import tensorway as tw
+from tensorway import Device, InputError
+from tensorway.plugins import dtype_of
 
 
 def canonical(dtype: Any) -> np.dtype[Any]:
@@ -31,13 +28,15 @@ def require_fit(array: Any, dtype: np.dtype[Any]) -> None:
 
 
 def to_jax(leaf: Any, cast: bool = False, device: Device | None = None) -> Any:
-    if holds_objects(leaf) or (device is None and isinstance(leaf, jax.Array)):
+    if (device is None and isinstance(leaf, jax.Array)) or (
+        isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSUT"
+    ):
         return leaf
-    if foreign.is_capsule(leaf):  # which can be read only once
-        leaf = _native.as_tensor(leaf)
-    own = _native.describe(leaf)[0].dtype.numpy
+    if not tw.backend_of(leaf):  # a capsule can be read only once
+        leaf = tw.as_tensor(leaf)
+    own = dtype_of(leaf).numpy
     if own.itemsize < 8 or (narrow := canonical(own)) == own:
-        return _native.hand_off(leaf, BACKEND, device=device)
+        return tw.convert(leaf, "jax", None, device)
     if not cast or narrow.kind in "iu":
-        require_fit(_native.hand_off(leaf, "numpy", device="cpu"), narrow)
-    return _native.hand_off(leaf, BACKEND, dtype=narrow, device=device)
+        require_fit(tw.convert(leaf, "numpy", device="cpu"), narrow)
+    return tw.convert(leaf, "jax", narrow, device)

@@ -8,22 +8,18 @@ from typing import Any
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
+from tensorway import ArgumentError, Device, DeviceError, ModelError, Runner, Runtime, UnsupportedError
 from tensorway.adapters.litert.runner import Graph, InterpreterRunner
-from tensorway.core import frameworks
-from tensorway.core.errors import ArgumentError, DeviceError, ModelError, UnsupportedError, gist, type_name
-from tensorway.core.models.files import require_file
-from tensorway.core.models.runtime import Runner, Runtime
-from tensorway.core.types.device import CPU, Device
+from tensorway.plugins import gist, type_name
 
 _DEFAULT = "serving_default"
 
 
 class LiteRtRuntime(Runtime):
     name = "litert"
-    extensions = frameworks.model_files(name)
 
     def load(self, source: object, device: Device, options: object) -> Runner:
-        if device != CPU:
+        if device != "cpu":
             raise DeviceError(f"cannot run on {device}: tensorway runs LiteRT on the CPU only")
         if not isinstance(options, Mapping | None):
             raise ArgumentError(f"options must be a dict, not a {type_name(options)}")
@@ -56,7 +52,6 @@ def _read(source: object) -> tuple[bytes, str]:
             f"LiteRT runs a .tflite path or bytes, not a {type_name(source)}. Convert it first."
         )
     path = os.fsdecode(source)
-    require_file(path)
     # LiteRT would map the file, and saving over it would then change the weights, or end the process.
     return Path(path).read_bytes(), repr(path)
 

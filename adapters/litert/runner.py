@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorway.core.errors import UnsupportedError, gist
-from tensorway.core.models import text
-from tensorway.core.models.runtime import Runner, RunOptions, ValueInfo
-from tensorway.core.types import dtypes
-from tensorway.core.types.quant import Quant
+import tensorway as tw
+from tensorway import Quant, Runner, RunOptions, UnsupportedError, ValueInfo
+from tensorway.plugins import gist
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,13 +37,13 @@ class InterpreterRunner(Runner):
             details = self._interpreter._get_tensor_details(index, self._graph.index)
         except ValueError as error:
             raise UnsupportedError(f"LiteRT cannot pass {name!r} to or from Python: {gist(error)}") from error
-        shape = tuple(None if length < 0 else length for length in details["shape_signature"].tolist())
+        shape = tuple(details["shape_signature"].tolist())
         if details["dtype"] is np.bytes_:
-            return ValueInfo(name, None, shape, text.TYPES[0])
-        dtype, given = dtypes.dtype(details["dtype"]), details["quantization_parameters"]
+            return ValueInfo(name, None, shape, "tensor(string)")
+        dtype, given = tw.dtype(details["dtype"]), details["quantization_parameters"]
         quant = None
         # Converters leave a scale on some float tensors, where it means nothing.
-        if dtype in dtypes.INTEGERS and given["scales"].any():
+        if "int" in dtype.name and given["scales"].any():
             axis = given["quantized_dimension"] if given["scales"].size > 1 else None
             quant = Quant(given["scales"], given["zero_points"], axis)
         return ValueInfo(name, dtype, shape, dtype.name, quant=quant)

@@ -4,30 +4,30 @@ from typing import Any
 
 import openvino as ov
 
-from tensorway.core.types import dtypes
-from tensorway.core.types.dtypes import DType
+import tensorway as tw
+from tensorway import DType
 
 _NAMES = {
-    "boolean": dtypes.bool,
-    "i8": dtypes.int8,
-    "i16": dtypes.int16,
-    "i32": dtypes.int32,
-    "i64": dtypes.int64,
-    "u8": dtypes.uint8,
-    "u16": dtypes.uint16,
-    "u32": dtypes.uint32,
-    "u64": dtypes.uint64,
-    "f16": dtypes.float16,
-    "f32": dtypes.float32,
-    "f64": dtypes.float64,
-    "bf16": dtypes.bfloat16,
-    "f8e4m3": dtypes.float8_e4m3fn,
-    "f8e5m2": dtypes.float8_e5m2,
-    "f8e8m0": dtypes.float8_e8m0fnu,
-    "f4e2m1": dtypes.float4_e2m1fn,
-    "i4": dtypes.int4,
-    "u4": dtypes.uint4,
-    "u2": dtypes.uint2,
+    "boolean": tw.bool,
+    "i8": tw.int8,
+    "i16": tw.int16,
+    "i32": tw.int32,
+    "i64": tw.int64,
+    "u8": tw.uint8,
+    "u16": tw.uint16,
+    "u32": tw.uint32,
+    "u64": tw.uint64,
+    "f16": tw.float16,
+    "f32": tw.float32,
+    "f64": tw.float64,
+    "bf16": tw.bfloat16,
+    "f8e4m3": tw.float8_e4m3fn,
+    "f8e5m2": tw.float8_e5m2,
+    "f8e8m0": tw.float8_e8m0fnu,
+    "f4e2m1": tw.float4_e2m1fn,
+    "i4": tw.int4,
+    "u4": tw.uint4,
+    "u2": tw.uint2,
 }
 
 

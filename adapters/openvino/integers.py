@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import openvino as ov
 
-from tensorway.core.errors import InputError, ModelError
-from tensorway.core.types import dtypes
-from tensorway.core.types.dtypes import DType
+import tensorway as tw
+from tensorway import DType, InputError, ModelError
 
-_WIDE = {dtypes.int32, dtypes.int64, dtypes.uint32, dtypes.uint64}
+_WIDE = {tw.int32, tw.int64, tw.uint32, tw.uint64}
 _OPEN_END = 2**63 - 2  # how exporters write "to the end", which survives as int32's limit
 _SLICES = ("Slice", "StridedSlice")
 # Those that move integers, or were seen to compute on them exactly.
@@ -63,9 +62,7 @@ def input_limits(inputs: Iterable[tuple[str, int, DType]], model: Any = None) ->
         for name, slot, dtype in inputs
         if dtype in _WIDE
     }
-    return {
-        name: limit for name, (limit, dtype) in limits.items() if (limit, dtype) != (_INT32, dtypes.int32)
-    }
+    return {name: limit for name, (limit, dtype) in limits.items() if (limit, dtype) != (_INT32, tw.int32)}
 
 
 def check_input(name: str, array: np.ndarray[Any, Any], limit: Limit) -> None:

@@ -6,13 +6,10 @@ from typing import Any
 
 import openvino as ov
 
+from tensorway import ArgumentError, Device, DeviceError, ModelError, Runner, Runtime, UnsupportedError
 from tensorway.adapters.openvino import ports, precision, reading
 from tensorway.adapters.openvino.runner import RequestRunner
-from tensorway.core import frameworks
-from tensorway.core.errors import ArgumentError, DeviceError, ModelError, UnsupportedError, type_name
-from tensorway.core.models.files import require_file, serialized
-from tensorway.core.models.runtime import Runner, Runtime
-from tensorway.core.types.device import Device
+from tensorway.plugins import type_name
 
 
 class OnnxRunner(RequestRunner):
@@ -29,21 +26,26 @@ class OnnxRunner(RequestRunner):
 
     def with_graph(self, model: bytes, data_folder: str | None) -> Runner:
         if data_folder is not None:  # OpenVINO finds external data only beside a model's file
-            onnx = frameworks.require("onnx", "comparing layers", "onnx")
+            import onnx
+
             proto = onnx.load_model_from_string(model)
             onnx.load_external_data_for_model(proto, data_folder)
-            model = serialized(proto)
+            try:
+                model = proto.SerializeToString()
+            except Exception as error:
+                raise ModelError(
+                    f"OpenVINO cannot show the layers of a model above 2 GB ({error})"
+                ) from error
         return OnnxRunner(model, self._options)
 
 
 class OpenVinoRuntime(Runtime):
     name = "openvino"
-    extensions = frameworks.model_files(name)
 
     def accepts(self, source: object) -> bool:
         return isinstance(source, ov.Model | ov.CompiledModel)
 
-    def load(self, source: object, device: Device, options: object) -> Runner:
+    def load(self, source: Any, device: Device, options: object) -> Runner:
         if device.kind != "cpu":
             raise DeviceError(f"cannot run on {device}: tensorway runs OpenVINO on the CPU only")
         properties = _properties(options)
@@ -53,7 +55,6 @@ class OpenVinoRuntime(Runtime):
             return RequestRunner(source, ports.of_model(source))
         if isinstance(source, str | os.PathLike):
             path = os.fsdecode(source)
-            require_file(path)
             if not path.lower().endswith(".xml"):
                 return OnnxRunner(path, properties)
             source = reading.read_ir(path)
@@ -63,7 +64,7 @@ class OpenVinoRuntime(Runtime):
         if isinstance(source, bytes | bytearray | memoryview):
             return OnnxRunner(bytes(source), properties)
         if type(source).__name__ == "ModelProto":
-            return OnnxRunner(serialized(source), properties)
+            return OnnxRunner(source.SerializeToString(), properties)
         raise UnsupportedError(
             "OpenVINO runs an ONNX path, bytes or ModelProto, the path of an .xml file, an ov.Model or an "
             f"ov.CompiledModel, not a {type_name(source)}. Export or convert it first."

@@ -6,8 +6,8 @@ keeps shared memory alive: a region of it, or the alias that a request gives bac
 
 from threading import RLock
 
-from tensorway.core._native import Storage
-from tensorway.core.exchange.marks import Marks, mark
+from tensorway import Storage
+from tensorway.plugins import Marks, mark
 
 
 class Loans:
@@ -27,8 +27,8 @@ class Loans:
                 self._scales += (scale,)
             if len(self._by_cell) > 2 * len(self._by_tensor) + 64:
                 self._by_cell = {cell: loans for cell, loans in self._by_cell.copy().items() if loans}
-            mark(self._by_tensor, tensor, storage)
-            mark(self._by_cell.setdefault((scale, storage.address >> scale), {}), tensor, storage)
+            mark(tensor, storage, self._by_tensor)
+            mark(tensor, storage, self._by_cell.setdefault((scale, storage.address >> scale), {}))
 
     def to(self, tensor: object) -> Storage | None:
         """What was lent to this very tensor."""

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tensorway.core import frameworks
-from tensorway.core.models.files import declared_length
+from tensorway import MissingFrameworkError
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +18,12 @@ class Header:
     """Raises ValueError unless the data is a whole ONNX model whose inputs and outputs are tensors."""
 
     def __init__(self, data: bytes) -> None:
-        onnx = frameworks.require("onnx", "running ONNX on OpenVINO", "openvino")
+        try:
+            import onnx
+        except ImportError as error:
+            raise MissingFrameworkError(
+                f"running ONNX on OpenVINO needs onnx ({error}). Install the extra: tensorway[openvino]."
+            ) from error
         try:
             model = onnx.load_model_from_string(data)
         except Exception as error:
@@ -36,5 +40,5 @@ def _declared(value: Any) -> Declared:
         raise ValueError(f"{value.name!r} is a sequence, map, optional or sparse tensor. Use runtime='ort'.")
     tensor = value.type.tensor_type
     lengths = (each.dim_value if each.HasField("dim_value") else each.dim_param for each in tensor.shape.dim)
-    shape = tuple(map(declared_length, lengths)) if tensor.HasField("shape") else None
+    shape = tuple(lengths) if tensor.HasField("shape") else None
     return Declared(value.name, tensor.elem_type, shape)

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tensorway import ModelError, UnsupportedError, ValueInfo
 from tensorway.adapters.openvino import elements
 from tensorway.adapters.openvino.onnx_header import Declared, Header
-from tensorway.core.errors import ModelError, UnsupportedError
-from tensorway.core.models.runtime import ValueInfo
-from tensorway.core.types import dtypes
+from tensorway.plugins import DTYPES
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +47,7 @@ def of_onnx(model: Any, header: Header) -> Ports:
 
 
 def _declared(value: Declared, port: Any) -> ValueInfo:
-    dtype = dtypes.BY_NUMBER.get(value.element)
+    dtype = next((each for each in DTYPES if each.onnx == value.element), None)
     if port is None:
         if dtype is None:
             raise UnsupportedError(f"the input {value.name!r} is no tensor of numbers. Use runtime='ort'.")

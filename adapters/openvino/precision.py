@@ -5,8 +5,8 @@ from typing import Any
 
 import openvino as ov
 
+from tensorway import ArgumentError, ModelError
 from tensorway.adapters.openvino import integers
-from tensorway.core.errors import ArgumentError, ModelError
 
 _MODE, _PRECISION = "EXECUTION_MODE_HINT", "INFERENCE_PRECISION_HINT"
 # OpenVINO 2026.5 defaults to bfloat16 where the CPU has it, to 8-bit activations beside compressed weights,

@@ -10,8 +10,8 @@ from xml.etree import ElementTree
 
 import openvino as ov
 
+from tensorway import ModelError, ModelNotFoundError, TensorwayError
 from tensorway.adapters.openvino.onnx_header import Header
-from tensorway.core.errors import ModelError, ModelNotFoundError, TensorwayError
 
 # OpenVINO 2026.5 heads its message with the places in its own source that the error passed.
 _PLACES = re.compile(r"(Exception from|Check '.*?' failed at) \S+:\d+:?|FrontEnd API failed with \w+:")

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from openvino import _pyopenvino
 
-from tensorway.core.models import locks
+from tensorway.plugins import fork_safe_lock
 
 Job = Callable[[Any, Any, Any], tuple[Any, bool]]
 """Takes a request, inputs and options. Gives a result, and whether it is clear of the request's memory."""
@@ -32,7 +32,7 @@ class Requests:
         """in_turns: for dynamic shapes on one stream, where OpenVINO runs one call at a time anyway."""
         self._compiled = compiled
         self._idle: list[Any] = []
-        self._turn = locks.lock() if in_turns else nullcontext()  # a signal handler may take it again
+        self._turn = fork_safe_lock() if in_turns else nullcontext()  # a signal handler may take it again
 
     def lend(self, job: Job, inputs: object = None, options: object = None) -> Any:
         with self._turn:

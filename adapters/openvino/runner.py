@@ -1,6 +1,5 @@
 """Runs a CompiledModel, and sees that each output is the caller's own."""
 
-from collections.abc import Mapping
 from math import ceil
 from typing import Any
 
@@ -8,19 +7,17 @@ import numpy as np
 from numpy import ndarray
 from openvino._pyopenvino import Tensor
 
+import tensorway as tw
+from tensorway import Reason, Runner, RunOptions
 from tensorway.adapters.openvino import elements, integers
 from tensorway.adapters.openvino.backend import BACKEND, on_array
 from tensorway.adapters.openvino.ports import Ports
 from tensorway.adapters.openvino.requests import requests_of
-from tensorway.core import _native
-from tensorway.core._native import View
-from tensorway.core.copy.reasons import Reason, reasons_for
-from tensorway.core.models.runtime import Runner, RunOptions
-from tensorway.core.tensors import writes
-from tensorway.core.types import dtypes
+from tensorway.plugins import DTYPES, NUMPY_DTYPES, copy_of, dtype_of, record_copy
 
 _ALIAS = Reason("the model returns one of its inputs, or one tensor twice", "output", asked=True)
 _KEPT = Reason("OpenVINO keeps the memory of this output for a later call", "output", asked=True)
+_DYNAMIC = Reason("OpenVINO learns the shape of this output only by running", "into", asked=True)
 _SMALL = 64 << 10
 """To copy this many bytes out of a request is quicker than to make another request."""
 # OpenVINO reads these from an array's own dtype. NumPy has two names for each 64-bit integer.
@@ -29,7 +26,7 @@ _SELF_DESCRIBED = frozenset(map(np.dtype, ("float32", "float16", "int32", "uint8
 
 class RequestRunner(Runner):
     backend = BACKEND
-    takes_as_arrays = tuple(each for each in dtypes.ALL if each.bits >= 8)  # so their values can be checked
+    takes_as_arrays = tuple(each for each in DTYPES if each.bits >= 8)  # so their values can be checked
     thread_safe = True
 
     def __init__(self, compiled: Any, ports: Ports, model: Any = None) -> None:
@@ -61,7 +58,7 @@ class RequestRunner(Runner):
             for name, port in zip(self._indices, compiled.outputs, strict=True)
             if not dynamic and name not in self._echoes
         }
-        self._as_array = {each.name for each in self.outputs if each.dtype in dtypes.NUMPY_OWN}
+        self._as_array = {each.name for each in self.outputs if each.dtype in NUMPY_DTYPES}
         self._is_plain = (
             not wires and len(self._as_array) == len(self.outputs) and not self._requests.is_fixed
         )
@@ -87,14 +84,16 @@ class RequestRunner(Runner):
         if self._has_state:
             request.reset_state()
         if self._is_plain and not (options.into or options.timeout):
+            arrays = request.infer(tensors, True, False).values()  # share_outputs, decode_strings
             copies = []
-            for array in request.infer(tensors, True, False).values():  # share_outputs, decode_strings
-                if array.nbytes <= _SMALL:
-                    copies.append(array.copy())
-            if len(copies) == len(self._indices):
-                return copies, True
-            return self._results(request, inputs, options), False
-        bound = self._bind(request, options.into)
+            for array in arrays:
+                if array.nbytes > _SMALL:
+                    return self._results(request, inputs, options), False
+            for array in arrays:
+                record_copy(_KEPT, array.nbytes)
+                copies.append(array.copy())
+            return copies, True
+        bound = self._bind(request, options)
         # `infer` would use this thread's own stream, even if that is busy and another is free.
         if options.timeout or self._requests.is_fixed:
             _infer_in_time(request, tensors, options.timeout)
@@ -104,54 +103,51 @@ class RequestRunner(Runner):
         del bound
         return results, False
 
-    def _bind(self, request: Any, into: Mapping[str, View]) -> list[Any]:
+    def _bind(self, request: Any, options: RunOptions) -> dict[str, Any]:
         """The tensors that it now writes in place, which must outlive the run."""
-        if any(self._shapes.get(name, view.shape) != view.shape for name, view in into.items()):
-            return []
-        bound = []
-        for name, view in into.items():
-            if view.size and name in self._shapes and not reasons_for(view, BACKEND.refuses):
-                bound.append(BACKEND.receive(view))
-                request.set_output_tensor(self._indices[name], bound[-1])
+        into, shapes = options.into, self._shapes
+        if not (into and shapes) or any(
+            shapes.get(name, each.shape) != each.shape for name, each in into.items()
+        ):
+            return {}
+        bound = options.into_as(BACKEND)
+        for name, tensor in bound.items():
+            if into[name].size and name in shapes:
+                request.set_output_tensor(self._indices[name], tensor)
         return bound
 
     def _results(self, request: Any, inputs: dict[Any, Any], options: RunOptions) -> dict[str, Any]:
         into, results = options.into, {}
-        taken = {_native.describe(each)[0].address for each in (*inputs.values(), *into.values())}
+        taken = {tw.as_tensor(each).address for each in (*inputs.values(), *into.values())}
         for name in options.outputs or self._indices:
             index = self._indices[name]
             if name in self._echoes:
-                echoed, why = inputs[self._echoes[name]], None if name in into else _ALIAS
-                results[name] = _native.hand_off(
-                    echoed, "tensorway", why=why, dtype=self.outputs[index].dtype
-                )
+                echoed, dtype = inputs[self._echoes[name]], self.outputs[index].dtype
+                is_shared = name not in into and dtype_of(echoed) is dtype
+                results[name] = copy_of(echoed, _ALIAS) if is_shared else tw.as_tensor(echoed, dtype=dtype)
                 continue
             result = request.get_output_tensor(index)
             array = result.data
-            address = _native.from_ndarray(array).address
+            address = tw.as_tensor(array).address
             results[name] = array if name in self._as_array else result
             if name not in into and array.size and (address in taken or self._requests.is_fixed):
-                results[name] = self._copied(results[name], _ALIAS if address in taken else _KEPT)
+                results[name] = copy_of(results[name], _ALIAS if address in taken else _KEPT)
             taken.add(address)
         if into and not self._shapes:
-            self._fill(results, into)
+            self._fill(request, results, options)
         return results
 
-    @staticmethod
-    def _copied(result: Any, why: Reason) -> Any:
-        is_small = why is _KEPT and type(result) is ndarray and result.nbytes <= _SMALL
-        return result.copy() if is_small else _native.hand_off(result, "tensorway", why=why)
-
-    def _fill(self, results: dict[str, Any], into: Mapping[str, View]) -> None:
+    def _fill(self, request: Any, results: dict[str, Any], options: RunOptions) -> None:
         """On dynamic shapes OpenVINO would copy into the buffers too, but without looking at their shapes."""
-        found = {name: _native.read(results[name]) for name in into}
-        fits = all(found[name].shape == view.shape for name, view in into.items())
-        for name, view in into.items():
-            if fits and name not in self._echoes and not reasons_for(view, BACKEND.refuses):
-                _native.copy_into(found[name], view, writes.STORAGE, None)
-                results[name] = view
+        fits = all(tuple(results[name].shape) == each.shape for name, each in options.into.items())
+        buffers = options.into_as(BACKEND) if fits else {}
+        for name, buffer in options.into.items():
+            if name in buffers and name not in self._echoes:
+                record_copy(_DYNAMIC, buffer.nbytes)
+                np.copyto(buffers[name].data, request.get_output_tensor(self._indices[name]).data)
+                results[name] = buffer
             elif self._requests.is_fixed:
-                results[name] = self._copied(results[name], _KEPT)
+                results[name] = copy_of(results[name], _KEPT)
 
 
 def _infer_in_time(request: Any, tensors: dict[int, Any], timeout: float | None) -> None:

@@ -6,13 +6,10 @@ from typing import Any
 
 import onnxruntime
 
+from tensorway import ArgumentError, Device, DeviceError, ModelError, Runner, Runtime, UnsupportedError
 from tensorway.adapters.ort.backend import PROVIDERS
 from tensorway.adapters.ort.runner import SessionRunner
-from tensorway.core import frameworks
-from tensorway.core.errors import ArgumentError, DeviceError, ModelError, UnsupportedError, type_name
-from tensorway.core.models.files import require_file, serialized
-from tensorway.core.models.runtime import Runner, Runtime
-from tensorway.core.types.device import Device
+from tensorway.plugins import type_name
 
 _CUDA = PROVIDERS["cuda"]
 _SESSION_KEYWORDS = ("sess_options", "providers", "provider_options", "disabled_optimizers")
@@ -20,7 +17,6 @@ _SESSION_KEYWORDS = ("sess_options", "providers", "provider_options", "disabled_
 
 class OrtRuntime(Runtime):
     name = "ort"
-    extensions = frameworks.model_files(name)
 
     def accepts(self, source: object) -> bool:
         return isinstance(source, onnxruntime.InferenceSession)
@@ -122,11 +118,10 @@ def _keywords(options: object) -> dict[str, Any]:
     return keywords
 
 
-def _read(source: object) -> tuple[str | bytes, str]:
+def _read(source: Any) -> tuple[str | bytes, str]:
     """What InferenceSession takes, and what to call it in an error."""
     if isinstance(source, str | os.PathLike):
         path = os.fsdecode(source)
-        require_file(path)
         return path, repr(path)
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source), f"these {len(source)} bytes"
@@ -135,7 +130,7 @@ def _read(source: object) -> tuple[str | bytes, str]:
             f"ONNX Runtime runs an ONNX path, bytes, ModelProto or InferenceSession, "
             f"not a {type_name(source)}. Export it to ONNX first."
         )
-    return serialized(source), "the ModelProto"
+    return source.SerializeToString(), "the ModelProto"
 
 
 RUNTIME = OrtRuntime()

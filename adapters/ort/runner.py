@@ -1,6 +1,6 @@
 """Runs an InferenceSession: through `run` where that is faithful, and an IOBinding where it is not."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from threading import Timer
 from typing import Any
 
@@ -8,21 +8,13 @@ import numpy as np
 import onnxruntime
 from onnxruntime import InferenceSession, OrtValue, SessionOptions, SparseTensor
 
+import tensorway as tw
+from tensorway import Device, DType, ModelError, Runner, RunOptions, UnsupportedError, ValueInfo
 from tensorway.adapters.ort.backend import BACKEND, detached
-from tensorway.core import _native
-from tensorway.core._native import Feeder, View
-from tensorway.core.copy.reasons import reasons_for
-from tensorway.core.errors import InputError, ModelError, UnsupportedError, type_name
-from tensorway.core.models.files import declared_length
-from tensorway.core.models.runtime import Runner, RunOptions, ValueInfo
-from tensorway.core.models.text import strings
-from tensorway.core.types import dtypes
-from tensorway.core.types.device import Device
-from tensorway.core.types.dtypes import DType
+from tensorway.plugins import NUMPY_DTYPES
 
-_DEFAULTS = (
-    onnxruntime.RunOptions()
-)  # ONNX Runtime 1.32 takes a fifth of a tiny call to read None in its place
+# ONNX Runtime 1.32 takes a fifth of a tiny call to read None in its place.
+_DEFAULTS = onnxruntime.RunOptions()
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
@@ -33,7 +25,7 @@ def _inner(type_string: str, wrapper: str) -> str:
 
 def _dtype(type_string: str) -> DType | None:
     try:
-        return dtypes.dtype(type_string)
+        return tw.dtype(type_string)
     except UnsupportedError:
         return None
 
@@ -42,7 +34,7 @@ def _describe(argument: Any, optional: bool = False) -> ValueInfo:
     inner = _inner(argument.type, "optional")
     shape = None
     if inner.startswith("tensor("):
-        shape = tuple(map(declared_length, argument.shape))
+        shape = tuple(argument.shape)
     return ValueInfo(argument.name, _dtype(inner), shape, argument.type, optional or inner != argument.type)
 
 
@@ -53,7 +45,7 @@ def _is_on_device(value: object) -> bool:
 class SessionRunner(Runner):
     backend = BACKEND
     thread_safe = cancels = True
-    takes_as_arrays = dtypes.NUMPY_OWN  # which `run` takes faster than an OrtValue
+    takes_as_arrays = NUMPY_DTYPES  # which `run` takes faster than an OrtValue
     takes_host_inputs = True  # it wants some inputs, such as shapes, on the host
 
     def __init__(self, session: Any, device: Device) -> None:
@@ -69,9 +61,7 @@ class SessionRunner(Runner):
         self._outputs = {each.name: each for each in self.outputs}
         self._names = list(self._outputs)
         # `run` in 1.32 fails on these dtypes, or returns them as uint8.
-        self._exotic = {
-            each.name for each in self.outputs if each.dtype and each.dtype not in dtypes.NUMPY_OWN
-        }
+        self._exotic = {each.name for each in self.outputs if each.dtype and each.dtype not in NUMPY_DTYPES}
         self.reuses_outputs = self._echoed = {
             each.name for each in self.outputs if each.dtype and each.name in self._inputs
         }
@@ -80,26 +70,7 @@ class SessionRunner(Runner):
     def prepare(self, info: ValueInfo, value: object, cast: bool) -> Any:
         if isinstance(value, SparseTensor):
             return OrtValue.ort_value_from_sparse_tensor(value)
-        if isinstance(value, OrtValue):
-            return value
-        kind = _inner(info.type or "", "optional")
-        if kind.startswith("map(") and not isinstance(value, Mapping | list):
-            raise InputError(f"expected a dict for {kind}, got a {type_name(value)}")
-        if kind.startswith("seq(tensor("):
-            if not isinstance(value, list | tuple):
-                raise InputError(f"expected a list for {kind}, got a {type_name(value)}")
-            dtype = _dtype(_inner(kind, "seq"))
-            if dtype is None:
-                return [strings(item) for item in value]
-            feeder = Feeder(BACKEND, self.takes_as_arrays, cast)
-            return [feeder.feed(item, dtype) for item in value]
-        if "map(" in kind:
-            for row in value if isinstance(value, list) else [value]:
-                if isinstance(row, Mapping) and "map(string" in kind:
-                    strings(list(row))
-                if isinstance(row, Mapping) and "tensor(string)" in kind:
-                    strings(list(row.values()))
-        return dict(value) if isinstance(value, Mapping) else value
+        return value
 
     def run(self, inputs: dict[Any, Any], options: RunOptions) -> list[Any] | dict[str, Any]:
         if self._is_plain and not (options.outputs or options.into or options.timeout):
@@ -107,22 +78,22 @@ class SessionRunner(Runner):
             return values
         names = options.outputs or self._names
         if options.timeout is None:
-            values = self._values(inputs, names, options.into, _DEFAULTS)
+            values = self._values(inputs, names, options, _DEFAULTS)
         else:
-            values = self._values_in_time(inputs, names, options.into, options.timeout)
+            values = self._values_in_time(inputs, names, options, options.timeout)
         # An IOBinding, and `run` in 1.22, return the input's own memory without keeping it alive.
         echoes = {name: inputs[name] for name in self._echoed if name in inputs and name in names}
         return dict(zip(names, values, strict=True)) | echoes
 
     def _values_in_time(
-        self, feeds: dict[Any, Any], names: Sequence[str], into: Mapping[str, View], timeout: float
+        self, feeds: dict[Any, Any], names: Sequence[str], options: RunOptions, timeout: float
     ) -> list[Any]:
         settings = onnxruntime.RunOptions()
         timer = Timer(timeout, setattr, (settings, "terminate", True))  # which is read between operators
         timer.daemon = True
         try:
             timer.start()
-            return self._values(feeds, names, into, settings)
+            return self._values(feeds, names, options, settings)
         except Exception as error:
             if settings.terminate and "terminate flag" in str(error):
                 raise TimeoutError from error
@@ -131,12 +102,12 @@ class SessionRunner(Runner):
             timer.cancel()
 
     def _values(
-        self, feeds: dict[Any, Any], names: Sequence[str], into: Mapping[str, View], settings: Any
+        self, feeds: dict[Any, Any], names: Sequence[str], options: RunOptions, settings: Any
     ) -> list[Any]:
         exotic = self._exotic and not self._exotic.isdisjoint(names)
         stays = not self._is_on_host and any(map(_is_on_device, feeds.values()))
-        if (into or exotic or stays) and self._can_bind(feeds):
-            return self._run_bound(feeds, names, into, stays, settings)
+        if (options.into or exotic or stays) and self._can_bind(feeds):
+            return self._run_bound(feeds, names, options, stays, settings)
         if exotic:
             return self._run_unbound(feeds, names, settings)
         values: list[Any] = (self._session._sess if self._direct else self._session).run(
@@ -172,7 +143,7 @@ class SessionRunner(Runner):
         self,
         feeds: dict[str, Any],
         names: Sequence[str],
-        into: Mapping[str, View],
+        options: RunOptions,
         stays: bool,
         settings: Any,
     ) -> list[Any]:
@@ -180,12 +151,10 @@ class SessionRunner(Runner):
         # A fresh binding for each call: a reused one overwrites the results of the call before.
         binding = self._session.io_binding()
         inputs = {
-            n: BACKEND.receive(_native.from_ndarray(v)) if isinstance(v, np.ndarray) else v
+            n: tw.convert(v, "ort", will_not_write=True) if isinstance(v, np.ndarray) else v
             for n, v in feeds.items()
         }
-        targets = {
-            n: BACKEND.receive(view) for n, view in into.items() if not reasons_for(view, BACKEND.refuses)
-        }
+        targets = options.into_as(BACKEND)
         for name, value in inputs.items():
             binding.bind_ortvalue_input(name, value)
         for name in names:
@@ -216,13 +185,13 @@ class SessionRunner(Runner):
     def _run_unbound(self, feeds: dict[str, Any], names: Sequence[str], settings: Any) -> list[Any]:
         exotic = {name: self._outputs[name].dtype for name in names if name in self._exotic}
         for name, dtype in exotic.items():
-            if dtype is not dtypes.float8_e4m3fn:
+            if dtype is not tw.float8_e4m3fn:
                 raise UnsupportedError(
                     f"ONNX Runtime cannot return the {dtype} output {name!r} from a call that takes strings, "
                     "sequences or maps. Cast it in the model, or leave it out with outputs=."
                 )
         values = self._session.run(names, feeds, settings)
         return [
-            value.view(dtypes.float8_e4m3fn.numpy) if name in exotic and value is not None else value
+            value.view(tw.float8_e4m3fn.numpy) if name in exotic and value is not None else value
             for name, value in zip(names, values, strict=True)
         ]

@@ -37,7 +37,7 @@ _NAMES = {each: each.name for each in plugins.DTYPES if each.bits >= 8} | {_FLOA
 _TO_TORCH: dict[DType, torch.dtype] = {
     d: getattr(torch, name) for d, name in _NAMES.items() if hasattr(torch, name)
 }
-_FROM_TORCH = {native: ours for ours, native in _TO_TORCH.items()}
+FROM_TORCH = {native: ours for ours, native in _TO_TORCH.items()}
 
 _EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 _HAS_EXCHANGE_API = "dlpack_exchange_api" in repr(_EXCHANGE_API)  # by the capsule's name
@@ -59,7 +59,7 @@ def native_device(where: Device) -> torch.device:
 
 def _to_capsule(value: torch.Tensor) -> object:
     """For releases without the exchange API."""
-    as_bytes = value.dtype in _FROM_TORCH and _FROM_TORCH[value.dtype] not in _DLPACK_DTYPES
+    as_bytes = value.dtype in FROM_TORCH and FROM_TORCH[value.dtype] not in _DLPACK_DTYPES
     return to_dlpack(value.view(torch.uint8) if as_bytes else value)
 
 
@@ -106,7 +106,7 @@ class TorchDefinition(BackendDefinition):
             is_tracked=attrgetter("requires_grad"),
             is_negated=torch.Tensor.is_neg,
             is_conjugated=torch.Tensor.is_conj,
-            byte_dtypes=_FROM_TORCH,
+            byte_dtypes=FROM_TORCH,
             # The storage is held, not the tensor: `x.data = y`, as in module.half(), frees what x pointed at.
             owner=torch.Tensor.untyped_storage,
             bounds=(torch.UntypedStorage.nbytes, torch.UntypedStorage.data_ptr),
@@ -202,7 +202,7 @@ def _why_no_plain_memory(value: torch.Tensor) -> str | None:
         return None
     if value.is_meta:
         return "a torch tensor on the meta device has a shape but no data"
-    if value.dtype not in _FROM_TORCH:
+    if value.dtype not in FROM_TORCH:
         return f"tensorway has no dtype for {value.dtype}. Convert it in PyTorch first."
     try:
         if value.numel() and not value.untyped_storage().data_ptr():

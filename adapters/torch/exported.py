@@ -4,34 +4,42 @@ from __future__ import annotations
 
 import warnings
 import zipfile
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from tensorway.adapters.torch.backend import BACKEND, native_device
+from tensorway import Device, ModelError, ModelNotFoundError, ValueInfo
+from tensorway.adapters.torch.backend import FROM_TORCH, native_device
 from tensorway.adapters.torch.modules import ModuleRunner
 from tensorway.adapters.torch.recording import record_graph
-from tensorway.core.errors import ModelError, gist
-from tensorway.core.models.callables import named_outputs
-from tensorway.core.models.files import require_file
-from tensorway.core.models.runtime import Activation, ValueInfo
-from tensorway.core.types.device import Device
+from tensorway.plugins import Recording, gist, named_outputs
 
 
 def load_program(path: str) -> torch.export.ExportedProgram:
-    require_file(path)
     try:
         # By file, as PyTorch 2.13 objects to a path whose extension is in capitals.
         with open(path, "rb") as file:
             zipfile.ZipFile(file).close()
             file.seek(0)
             return torch.export.load(file)
+    except FileNotFoundError:
+        raise ModelNotFoundError(f"cannot load the model {path!r}: there is no such file") from None
     except Exception as error:
         # PyTorch 2.13 logs the real cause, and raises "check the warnings above".
         raise ModelError(
             f"cannot load {path!r}: it is truncated, or no program that this PyTorch reads ({gist(error)})"
         ) from error
+
+
+def is_script(path: str) -> bool:
+    with (
+        suppress(zipfile.BadZipFile, OSError, ValueError, NotImplementedError),
+        zipfile.ZipFile(path) as archive,
+    ):
+        return any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist())
+    return False
 
 
 def load_script(path: str, device: Device) -> Any:
@@ -46,7 +54,7 @@ def _describe(name: str, example: object) -> ValueInfo:
     if not isinstance(example, torch.Tensor):
         return ValueInfo(name)
     shape = tuple(length if isinstance(length, int) else str(length) for length in example.shape)
-    return ValueInfo(name, BACKEND.dtype_of(example.dtype), shape, str(example.dtype))
+    return ValueInfo(name, FROM_TORCH.get(example.dtype), shape, str(example.dtype))
 
 
 class ProgramRunner(ModuleRunner):
@@ -67,11 +75,11 @@ class ProgramRunner(ModuleRunner):
         if all(isinstance(each, torch.Tensor) for each in results.values()):
             self.outputs = tuple(_describe(name, each) for name, each in results.items())
 
-    def _arguments(self, feeds: dict[Any, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(self, feeds: dict[Any, Any]) -> tuple[list[Any], dict[str, Any]]:
         first, rest = self.positional[: self._by_position], self.positional[self._by_position :]
         return [feeds[name] for name in first], {name: feeds[name] for name in rest}
 
-    def _record(self, arguments: list[Any], keywords: dict[str, Any], activations: list[Activation]) -> Any:
+    def _record(self, arguments: list[Any], keywords: dict[str, Any], activations: Recording) -> Any:
         return record_graph(self._graph, [*arguments, *keywords.values()], activations)
 
     def _exportable(self) -> Any:

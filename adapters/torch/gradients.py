@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from tensorway.core import _native
-from tensorway.core.errors import UnsupportedError
+import tensorway as tw
+from tensorway import UnsupportedError
+from tensorway.plugins import borrow
 
 Module = torch.nn.Module
 
@@ -56,10 +57,8 @@ def read_only(leaf: Any) -> Any:
         return leaf
     if not leaf.is_cpu or leaf.is_conj() or leaf.is_neg():
         return leaf.detach().clone()
-    view = _native.read(leaf)
-    return _native.to_tensor(
-        _native.wrap(view, view.address, view.shape, view.dtype, view.stride, readonly=True)
-    )
+    view = tw.as_tensor(leaf)
+    return borrow(view, view.address, view.shape, view.dtype, view.stride, readonly=True)
 
 
 def require_unused(originals: Mapping[int, str], outputs: Iterable[Any]) -> None:

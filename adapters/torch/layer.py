@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from tensorway.core.errors import UnsupportedError
-from tensorway.core.models.gradients import Layer, Place, no_gradients, places, replaced
-from tensorway.core.types.outputs import Outputs
+from tensorway import Outputs, UnsupportedError
+from tensorway.plugins import Layer, Place, places, replaced
 
 _DETACHED = ("ort", "openvino", "torch")
 """Programs written for release 0.2 count on these runtimes' layers to stop the gradient."""
@@ -30,7 +29,7 @@ class _Crossing(torch.autograd.Function):
         if call.layer.has_gradients:
             call.outputs, ctx.pullback = call.layer.vjp(call.inputs, call.wanted, {}, "torch")
             # The pullback may read the inputs' memory, so autograd must object if they change.
-            ctx.save_for_backward(*(each for each in tensors if not each.is_inference()))
+            ctx.save_for_backward(*tensors)
         else:
             call.outputs = call.layer.run(call.inputs, "torch")
         results = _tensors(call.outputs)
@@ -41,7 +40,7 @@ class _Crossing(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if not ctx.layer.has_gradients:
-            raise no_gradients(ctx.layer, "To stop the gradient there, detach the layer's inputs.")
+            raise ctx.layer.no_gradients("To stop the gradient there, detach the layer's inputs.")
         if torch.is_grad_enabled():  # the second derivative would pass for zero
             raise UnsupportedError("a Model gives first derivatives only, so create_graph=True is refused")
         _ = ctx.saved_tensors
@@ -82,6 +81,9 @@ class ModelModule(torch.nn.Module):
         wanted = {place: each for place, each in tensors.items() if each.requires_grad}
         if not (wanted and torch.is_grad_enabled()):
             return layer.run(inputs, "torch")
+        # Autograd cannot save an inference tensor, which does not count its writes.
+        if clones := {place: each.clone() for place, each in tensors.items() if each.is_inference()}:
+            inputs, tensors = replaced(inputs, clones), tensors | clones
         call = _Call(layer, inputs, list(wanted))
         results = _Crossing.apply(call, *(wanted | tensors).values())  # type: ignore[no-untyped-call]
         return replaced(call.outputs, dict(zip(_tensors(call.outputs), results, strict=True)))

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tensorway.core.models import locks
+from tensorway.plugins import fork_safe_lock
 
 Module = torch.nn.Module
 
@@ -24,7 +24,7 @@ class _Call:
     """The parts that the user had set to evaluation."""
 
 
-_LOCK = locks.lock()
+_LOCK = fork_safe_lock()
 _CALLS: set[_Call] = set()
 """Those under way that hold a module in evaluation mode."""
 

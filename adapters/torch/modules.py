@@ -11,47 +11,59 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
+import tensorway as tw
+from tensorway import Device, DType, RunOptions, ValueInfo
 from tensorway.adapters.torch import gradients
-from tensorway.adapters.torch.backend import BACKEND
+from tensorway.adapters.torch.backend import BACKEND, CPU, FROM_TORCH
 from tensorway.adapters.torch.exporting import export
 from tensorway.adapters.torch.modes import evaluating
 from tensorway.adapters.torch.precision import full_precision
 from tensorway.adapters.torch.recording import record_modules
-from tensorway.core import _native
-from tensorway.core.copy import tracing
-from tensorway.core.devices import streams
-from tensorway.core.exchange import foreign
-from tensorway.core.exchange.containers import is_text, tensors_in
-from tensorway.core.models.callables import HELD, CallableRunner, named_outputs, parameters_of
-from tensorway.core.models.gradients import Place, Pullback, places, replaced
-from tensorway.core.models.runtime import Activation, Axes, RunOptions, ValueInfo
-from tensorway.core.models.trace import Trace
-from tensorway.core.types import dtypes
-from tensorway.core.types.device import CPU, Device
+from tensorway.plugins import (
+    CallableRunner,
+    Place,
+    Pullback,
+    Recording,
+    copy_of,
+    dtype_of,
+    map_tensors,
+    named_outputs,
+    places,
+    record_copy,
+    replaced,
+    tensors_in,
+)
 
 _Parameter = inspect.Parameter
 
 
-def _parameters(forward: Any) -> list[inspect.Parameter]:
+def _signature(forward: Any) -> object:
     if not hasattr(forward, "schema"):
-        return parameters_of(forward)
-    return [  # TorchScript
+        return forward
+    parameters = [  # TorchScript
         _Parameter(each.name, _Parameter.POSITIONAL_OR_KEYWORD).replace(
             default=None if each.has_default_value() else _Parameter.empty
         )
         for each in forward.schema.arguments[1:]
     ]
+    # There, a required keyword may follow one that has a default.
+    return inspect.Signature(parameters, __validate_parameters__=False)
+
+
+def _is_text(leaf: object) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SUT"
 
 
 class ModuleRunner(CallableRunner):
     backend = BACKEND
     writes_inputs = True
-    _activations: list[Activation] | None = None
+    _activations: Recording | None = None
 
     def __init__(self, module: torch.nn.Module, device: Device) -> None:
-        super().__init__(_parameters(module.forward))
+        super().__init__(_signature(module.forward))
         self._module = module
         self.device = device
 
@@ -60,35 +72,31 @@ class ModuleRunner(CallableRunner):
         wanted = self._float_dtype() if cast else None
 
         def feed(leaf: object) -> object:
-            if is_text(leaf):
+            if _is_text(leaf):
                 return leaf
             if wanted is None:
-                return _native.hand_off(leaf, BACKEND, device=device)
-            if foreign.is_capsule(leaf):  # which can be read only once
-                leaf = _native.as_tensor(leaf)
-            is_float = _native.describe(leaf)[0].dtype in dtypes.FLOATS
-            return _native.hand_off(leaf, BACKEND, dtype=wanted if is_float else None, device=device)
+                return tw.convert(leaf, "torch", None, device)
+            if not tw.backend_of(leaf):  # a capsule can be read only once
+                leaf = tw.as_tensor(leaf)
+            return tw.convert(leaf, "torch", wanted if "float" in dtype_of(leaf).name else None, device)
 
         # The module may add to a list or a dict that it is given, as to a cache.
-        return _native.map_tensors(feed, value, reuses=True)
+        return map_tensors(feed, value, reuses=True)
 
-    def _float_dtype(self) -> dtypes.DType | None:
+    def _float_dtype(self) -> DType | None:
         weights = (each for each in self._module.parameters() if each.is_floating_point())
-        return next((BACKEND.dtype_of(each.dtype) for each in weights), None)
+        return next((FROM_TORCH.get(each.dtype) for each in weights), None)
 
     def run(self, inputs: dict[Any, Any], options: RunOptions) -> dict[str, Any]:
-        arguments, keywords = self._arguments(inputs)
-        module, given = self._module, [] if self.device == CPU else tensors_in(inputs)
+        arguments, keywords = self.arguments(inputs)
+        module = self._module
         if self._activations is None:
             result = evaluating(module, False, module, *arguments, **keywords)
         else:
             result = evaluating(module, False, self._record, arguments, keywords, self._activations)
-        items = named_outputs(_native.map_tensors(_alias, result))
+        items = named_outputs(map_tensors(_alias, result))
         del result
-        items = _owned(items)
-        if self.device != CPU:
-            _give_back(given, self.device)
-        return items
+        return _owned(items)
 
     def parameters(self) -> dict[str, Any]:
         return {name: each for name, each in self._module.named_parameters() if each.requires_grad}
@@ -107,7 +115,7 @@ class ModuleRunner(CallableRunner):
         def call() -> tuple[Any, dict[int, str]]:
             # Clones, as autograd forbids an in-place operation on the tensors that it starts from.
             clones = {key: tracked[key].clone() for key in wanted if not isinstance(key, str)}
-            arguments, keywords = self._arguments(replaced(inputs, clones) if clones else inputs)
+            arguments, keywords = self.arguments(replaced(inputs, clones) if clones else inputs)
             module, originals = (
                 gradients.with_parameters(self._module, weights) if weights else (self._module, {})
             )
@@ -120,9 +128,9 @@ class ModuleRunner(CallableRunner):
             gradients.require_unused(originals, outputs.values())
         # A checkpointed part runs again in the backward pass, and must do so in the same mode.
         pullback = partial(evaluating, self._module, False, gradients.pull, outputs, tracked)
-        return _native.map_tensors(gradients.read_only, results), pullback
+        return map_tensors(gradients.read_only, results), pullback
 
-    def recording(self, activations: list[Activation]) -> ModuleRunner | None:
+    def recording(self, activations: Recording) -> ModuleRunner | None:
         runner = copy.copy(self)
         runner._activations = activations
         return runner
@@ -130,7 +138,7 @@ class ModuleRunner(CallableRunner):
     def plainly(self) -> AbstractContextManager[None]:
         return full_precision()
 
-    def _record(self, arguments: list[Any], keywords: dict[str, Any], activations: list[Activation]) -> Any:
+    def _record(self, arguments: list[Any], keywords: dict[str, Any], activations: Recording) -> Any:
         return record_modules(self._module, arguments, keywords, activations)
 
     def _exportable(self) -> Any:
@@ -139,21 +147,13 @@ class ModuleRunner(CallableRunner):
     def export_onnx(
         self,
         feeds: dict[Any, Any],
-        inputs: Mapping[str, tuple[Any, Axes]],
-        outputs: Mapping[str, Axes],
+        inputs: Mapping[str, tuple[Any, Mapping[int, str]]],
+        outputs: Mapping[str, Mapping[int, str]],
         opset: int | None,
         path: str,
-    ) -> Trace:
-        arguments = (self._exportable(), *self._arguments(feeds), inputs, outputs, opset, path)
-        trace: Trace = evaluating(self._module, torch.is_grad_enabled(), export, *arguments)
-        return trace
-
-
-def _give_back(inputs: list[Any], device: Device) -> None:
-    """The module is still reading them, so another framework's stream must not write to them yet."""
-    if stream := BACKEND.stream(device):
-        for each in filter(BACKEND.owns, inputs):
-            streams.give_back(_native.describe(each)[0], stream)
+    ) -> Any:
+        arguments = (self._exportable(), *self.arguments(feeds), inputs, outputs, opset, path)
+        return evaluating(self._module, torch.is_grad_enabled(), export, *arguments)
 
 
 def _alias(leaf: object) -> object:
@@ -177,16 +177,14 @@ def _owned(items: dict[str, Any]) -> dict[str, Any]:
     held |= {id(each) for each in tensors if not isinstance(each, torch.Tensor)}
 
     def own(leaf: Any) -> Any:
-        if is_text(leaf):
-            return leaf.copy()
         if not isinstance(leaf, torch.Tensor):
-            return _native.hand_off(leaf, "tensorway", why=HELD)
+            return copy_of(leaf, CallableRunner.HELD)
         if id(leaf) not in held or not leaf.numel():
             return leaf
-        tracing.record([HELD], leaf.nbytes)
+        record_copy(CallableRunner.HELD, leaf.nbytes)
         return leaf.clone(memory_format=torch.contiguous_format)
 
-    owned: dict[str, Any] = _native.map_tensors(own, items) if held else items
+    owned: dict[str, Any] = map_tensors(own, items) if held else items
     return owned
 
 

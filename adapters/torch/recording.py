@@ -12,11 +12,8 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tensorway.adapters.torch.backend import BACKEND
-from tensorway.core import _native
-from tensorway.core.exchange.containers import tensors_in
-from tensorway.core.models.recording import Recording
-from tensorway.core.models.runtime import Activation
+import tensorway as tw
+from tensorway.plugins import Recording, map_tensors, tensors_in
 
 _Taken = list[tuple[torch.Tensor, int]]
 """A call's input tensors, each with the count of writes that it had seen."""
@@ -40,7 +37,7 @@ def _taken(value: object) -> _Taken:
 
 def _ordinary(value: Any) -> Any:
     """Inference tensors do not count their writes, and their clones outside that mode do."""
-    return _native.map_tensors(
+    return map_tensors(
         lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) and leaf.is_inference() else leaf, value
     )
 
@@ -59,9 +56,8 @@ def _module_weight(part: Any) -> torch.Tensor | None:
 
 
 class _Recorder:
-    def __init__(self, activations: list[Activation]) -> None:
+    def __init__(self, activations: Recording) -> None:
         self._activations = activations
-        self._asked = activations if isinstance(activations, Recording) else Recording()
         self._known: Any = WeakIdKeyDictionary()
         self._calls: Counter[str] = Counter()
 
@@ -92,21 +88,21 @@ class _Recorder:
                 continue
             name = paths[0] + (f"#{call}" if call > 1 else "") + (f"[{index}]" if index else "")
             going_on = tensor
-            if name in self._asked.replacements:
+            if name in self._activations.replacements:
                 # Not in place: the result may be a view of the module's own weights.
-                given = _native.hand_off(self._asked.replacements.pop(name), BACKEND)
+                given = tw.convert(self._activations.replacements.pop(name), "torch")
                 going_on = replaced[id(tensor)] = torch.empty_like(tensor).copy_(given)
             self._known[going_on] = (len(self._activations), _writes(going_on))
-            if self._asked.is_read and (found := weight()) is not None:
-                self._asked.weights[name] = found.detach()
+            if self._activations.is_read and (found := weight()) is not None:
+                self._activations.weights[name] = found.detach()
             # A clone, as an in-place activation or residual sum is about to overwrite it.
-            value = tensor.detach().clone() if self._asked.is_read else None
-            self._activations.append(Activation(name, list(paths), value, source, has_weights))
-        return _native.map_tensors(lambda leaf: replaced.get(id(leaf), leaf), result) if replaced else result
+            value = tensor.detach().clone() if self._activations.is_read else None
+            self._activations.add(name, list(paths), value, source, has_weights)
+        return map_tensors(lambda leaf: replaced.get(id(leaf), leaf), result) if replaced else result
 
 
 def record_modules(
-    root: torch.nn.Module, arguments: list[Any], keywords: dict[str, Any], activations: list[Activation]
+    root: torch.nn.Module, arguments: list[Any], keywords: dict[str, Any], activations: Recording
 ) -> Any:
     recorder, thread = _Recorder(activations), threading.get_ident()
     open_calls: dict[torch.nn.Module, list[_Taken]] = {}
@@ -141,7 +137,7 @@ def _scopes(node: torch.fx.Node) -> dict[str, str]:
 
 
 class _Stepper(torch.fx.Interpreter):
-    def __init__(self, module: torch.fx.GraphModule, activations: list[Activation]) -> None:
+    def __init__(self, module: torch.fx.GraphModule, activations: Recording) -> None:
         super().__init__(module)
         self._recorder = _Recorder(activations)
 
@@ -166,6 +162,6 @@ class _Stepper(torch.fx.Interpreter):
         return next((self.env[each] for each in stored if str(each.target).endswith(".weight")), None)
 
 
-def record_graph(module: torch.fx.GraphModule, values: list[Any], activations: list[Activation]) -> Any:
+def record_graph(module: torch.fx.GraphModule, values: list[Any], activations: Recording) -> Any:
     with torch.inference_mode(False), torch.no_grad():
         return _Stepper(module, activations).run(*_ordinary(values))

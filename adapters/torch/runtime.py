@@ -9,27 +9,23 @@ from typing import Any
 
 import torch
 
+from tensorway import ArgumentError, Device, DeviceError, Runner, Runtime, UnsupportedError
 from tensorway.adapters.torch.backend import BACKEND, native_device
-from tensorway.adapters.torch.exported import ProgramRunner, load_program, load_script
+from tensorway.adapters.torch.exported import ProgramRunner, is_script, load_program, load_script
 from tensorway.adapters.torch.layer import ModelModule
 from tensorway.adapters.torch.modules import ModuleRunner
-from tensorway.core import frameworks
-from tensorway.core.errors import ArgumentError, DeviceError, UnsupportedError, type_name
-from tensorway.core.models import runtimes
-from tensorway.core.models.gradients import Layer
-from tensorway.core.models.runtime import Runner, Runtime
-from tensorway.core.types.device import Device
+from tensorway.plugins import Layer, type_name
 
 
 class TorchRuntime(Runtime):
     name = "torch"
-    extensions = frameworks.model_files(name)
 
     def accepts(self, source: object) -> bool:
         return isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
 
     def runs_code(self, source: object) -> bool:
-        return runtimes.program_owner(source) == self.name
+        path = os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
+        return path.lower().endswith(".pt2") or (os.path.isfile(path) and is_script(path))
 
     def load(self, source: Any, device: Device, options: object) -> Runner:
         if not self.accepts(source) and not self.runs_code(source):
@@ -45,7 +41,7 @@ class TorchRuntime(Runtime):
             )
         if not self.accepts(source):
             path = os.fsdecode(source)
-            source = load_script(path, device) if runtimes.archive_owner(path) else load_program(path)
+            source = load_script(path, device) if is_script(path) else load_program(path)
         if not hasattr(source, "forward") and isinstance(source, torch.nn.Module):
             raise UnsupportedError("the TorchScript module has no forward method")
         places = {each.device for each in chain(source.parameters(), source.buffers())}

@@ -25,10 +25,11 @@ from tensorway.core.errors import (
     located,
     type_name,
 )
-from tensorway.core.exchange import containers, tables
+from tensorway.core.exchange import tables
 from tensorway.core.models import runtimes
 from tensorway.core.models.runtime import Runner, RunOptions, Runtime, ValueInfo
 from tensorway.core.models.text import holds_objects
+from tensorway.core.models.trees import map_tensors, tensors_in
 from tensorway.core.types.device import Device, DeviceLike
 from tensorway.core.types.info import TensorInfo
 from tensorway.core.types.natives import Nulls
@@ -110,7 +111,7 @@ class Model:
         self._runner = runner
         self._is_nested = nested.is_nested(runner)
         self._signature = (nested.NestedSignature if self._is_nested else Signature)(runner, *self._checks)
-        self._turns = Turns(runner)
+        self._turns = Turns(runner, self._signature.backend)
         self._invoke = self._turns.run
         self._input_names = [each.name for each in runner.inputs]
         self._first_input = next(iter(self._input_names), None)
@@ -258,15 +259,19 @@ class Model:
 
     def _framework_of(self, values: dict[Any, Any]) -> BaseBackend[Any]:
         """The backend of the first input, in the model's order, that holds a framework's tensor."""
-        tensors = containers.tensors_in([*map(values.get, self._input_names), *values.values()])
+        given = [*map(values.get, self._input_names), *values.values()]
+        tensors = tensors_in(given, self._runner.takes_pytrees)
         return next(filter(None, map(_native.backend_of, tensors)), None) or registry.backend("numpy")
 
     def _deliver_other(self, name: str, value: Any, framework: BaseBackend[Any], is_implied: bool) -> Any:
         """For an output that the model does not declare to be a plain tensor."""
         info = self._declared.get(name)
         if info is None or not (info.dtype or info.type):
-            return _native.map_tensors(
-                lambda leaf: leaf if holds_objects(leaf) else deliver(leaf, framework, is_implied), value
+            return map_tensors(
+                lambda leaf: leaf if holds_objects(leaf) else deliver(leaf, framework, is_implied),
+                value,
+                False,
+                self._runner.takes_pytrees,
             )
         if not info.dtype or value is None:
             return value

@@ -22,8 +22,10 @@ def inputs_from(table: object, wanted: Sequence[ValueInfo], cast: bool, nulls: N
     columns, required = tables.columns_of(table), [each for each in wanted if not each.optional]
     found = {each.name: _named(each.name, columns) for each in wanted}
     only = required[0] if len(required) == 1 else None
-    if only and only.dtype and len(only.shape or ()) == 2 and found[only.name] is None:
-        return {only.name: table if nulls is None else tables.with_nulls_filled(table, nulls)}
+    if only and _takes_whole(only, found[only.name], len(columns)):
+        return {
+            only.name: tables.with_nulls_filled(table, nulls) if only.dtype and nulls is not None else table
+        }
     if missing := [each.name for each in required if found[each.name] is None]:
         names = some((name for name, _ in columns), 20) or "none"
         raise InputError(f"the table has no column {some(missing, 20)}. Its columns are: {names}.")
@@ -35,6 +37,26 @@ def inputs_from(table: object, wanted: Sequence[ValueInfo], cast: bool, nulls: N
         except TensorwayError as error:
             raise located(error, f"column {info.name!r}") from error.__cause__
     return values
+
+
+def _takes_whole(info: ValueInfo, column: Any, count: int) -> bool:
+    """Whether the only input gets all `count` columns, rather than the one of its name, if there is one."""
+    shape, is_text = info.shape or (), info.type in text.TYPES
+    # ONNX Runtime gives an unknown rank as (). Release 0.2 took a table of strings whole.
+    if not ((info.dtype and len(shape) == 2) or (is_text and len(shape) in (0, 2))):
+        return False
+    if column is None:
+        return not (is_text and shape[1:] == (1,) and count > 1)  # its column is missing
+    if any(map(np.ndim, np.asarray(column[:1]))):  # each of its cells is a whole row
+        return False
+    if shape and isinstance(shape[1], int):
+        return 1 < count == shape[1]
+    if count > 1 and not is_text:
+        raise InputError(
+            f"the input {info} could be the column of that name or the whole table. Pass that column alone, "
+            f"or the table as {info.name}=table."
+        )
+    return is_text
 
 
 def _named(name: str, columns: list[tuple[Any, Any]]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorway._model import columns
+from tensorway._model import collections, columns
 from tensorway.core import _native
 from tensorway.core._native import Feeder, is_tabular
 from tensorway.core.backends import registry
@@ -48,6 +48,7 @@ class Signature:
             runner.takes_host_inputs,
             runner.device,
         )
+        self._host_feeder = Feeder(self.backend, runner.takes_as_arrays, cast, runner.writes_inputs)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
         """The arguments by input name."""
@@ -121,6 +122,8 @@ class Signature:
         try:
             if info.type in text.TYPES and not self._is_own(value):
                 feeds[name] = value = text.strings(value)
+            elif info.type and collections.is_collection(info.type) and not self._is_own(value):
+                feeds[name] = value = collections.checked(info.type, value, self._host_feeder)
             else:
                 feeds[name] = value = self._runner.prepare(info, value, self._cast)
         except TensorwayError as error:

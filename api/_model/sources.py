@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorway._files.identify import mistaken_identity
+from tensorway.core import frameworks
 from tensorway.core.errors import ModelError, TensorwayError, UnsupportedError, gist, type_name
 from tensorway.core.models import runtimes
 from tensorway.core.models.files import require_file
@@ -32,6 +33,10 @@ def _path(source: object) -> str:
     return os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
 
 
+def _is_proto(source: object) -> bool:
+    return type(source).__name__ == "ModelProto"
+
+
 def _label(source: object) -> str:
     return repr(path) if (path := _path(source)) else f"the {type_name(source)}"
 
@@ -43,15 +48,18 @@ def load(runtime: Runtime, source: object, device: Device, options: object) -> R
         if isinstance(error, TensorwayError) and not isinstance(error, ModelError):
             raise
         path = _path(source)
+        # A plugin's model may be a folder, and then its own error names the cause.
+        is_ours = any(each.name == runtime.name for each in frameworks.RUNTIMES)
+        if path and (is_ours or not os.path.isdir(path)):
+            require_file(path)
         extension = os.path.splitext(path)[1].lower() if runtimes.file_owner(source) else ".onnx"
         if not runtimes.archive_owner(source) and (cause := mistaken_identity(path, extension)):
             raise ModelError(f"cannot load the model {path!r}: {cause}") from error
         if isinstance(error, ModelError):
             raise
-        if path:
-            require_file(path)
+        advice = ". Save one above 2 GB with external data, and pass its path." * _is_proto(source)
         raise ModelError(
-            f"{runtime.name} cannot load {_label(source)}: {type(error).__name__}: {gist(error)}"
+            f"{runtime.name} cannot load {_label(source)}: {type(error).__name__}: {gist(error)}{advice}"
         ) from error
 
 
@@ -77,7 +85,7 @@ def origin_of(source: object, runner: Runner) -> File | str | bytes | None:
         return File(os.path.abspath(path), _stamp(path))
     if isinstance(source, bytes):
         return source
-    return runner.onnx_source() if type(source).__name__ == "ModelProto" else None
+    return runner.onnx_source() if _is_proto(source) else None
 
 
 def pickled(origin: File | str | bytes | None, settings: dict[str, Any]) -> dict[str, Any]:

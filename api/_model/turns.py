@@ -8,20 +8,24 @@ from typing import Any
 
 from tensorway._model.inputs import describe
 from tensorway.core import _native
+from tensorway.core.backends.base import BaseBackend
 from tensorway.core.copy.reasons import Reason
+from tensorway.core.devices import streams
 from tensorway.core.errors import ModelError, ModelTimeoutError, type_name
-from tensorway.core.models import locks
-from tensorway.core.models.runtime import Runner, RunOptions
-from tensorway.core.models.text import holds_objects
+from tensorway.core.models.locks import fork_safe_lock
+from tensorway.core.models.runtime import Runner, RunOptions, copy_of
+from tensorway.core.models.trees import map_tensors, tensors_in
 
 _REUSED = Reason("the output is one of the inputs, or memory that the runtime reuses", "output", asked=True)
 
 
 class Turns:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, backend: BaseBackend[Any]) -> None:
         self._names = [each.name for each in runner.outputs]
-        self._lock = None if runner.thread_safe else locks.lock()
-        copied = partial(_run_and_copy, runner, self._names) if runner.reuses_outputs else runner.run
+        self._lock = None if runner.thread_safe else fork_safe_lock()
+        copied: Any = partial(_run_and_copy, runner, self._names) if runner.reuses_outputs else runner.run
+        if not runner.device.on_host:
+            copied = partial(_run_on_device, copied, runner, backend)
         self.run: Callable[[dict[Any, Any], RunOptions], Any] = self.guarded(copied)
 
     def guarded(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -54,16 +58,39 @@ def _by_name(results: Any, names: list[str]) -> Mapping[str, Any]:
 
 
 def _run_and_copy(runner: Runner, names: list[str], inputs: dict[Any, Any], options: RunOptions) -> Any:
-    reused, results = runner.reuses_outputs, dict(_by_name(runner.run(inputs, options), names))
-    for name, value in results.items():
-        is_wanted = options.outputs is None or name in options.outputs
-        if is_wanted and (reused is True or name in (reused or ())) and value is not options.into.get(name):
-            results[name] = _native.map_tensors(_copy, value)
+    results = _by_name(runner.run(inputs, options), names)
+    wanted = {
+        name: value
+        for name, value in results.items()
+        if (options.outputs is None or name in options.outputs) and value is not options.into.get(name)
+    }
+    return {**results, **kept(runner, wanted)}
+
+
+def kept(runner: Runner, results: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The results, with copies of those whose memory the runner reuses."""
+    reused = runner.reuses_outputs
+    return {
+        name: map_tensors(_copy, value, False, runner.takes_pytrees)
+        if reused is True or name in (reused or ())
+        else value
+        for name, value in results.items()
+    }
+
+
+_copy = partial(copy_of, reason=_REUSED)
+
+
+def _run_on_device(
+    run: Callable[..., Any], runner: Runner, backend: BaseBackend[Any], inputs: object, options: RunOptions
+) -> Any:
+    """The device may still be reading the inputs, so another framework's stream must not write them yet."""
+    given = tensors_in(inputs)
+    results = run(inputs, options)
+    if stream := backend.stream(runner.device):
+        for each in filter(backend.owns, given):
+            streams.give_back(_native.describe(each)[0], stream)
     return results
-
-
-def _copy(leaf: Any) -> Any:
-    return leaf.copy() if holds_objects(leaf) else _native.hand_off(leaf, "tensorway", why=_REUSED)
 
 
 def failure(error: Exception, feeds: dict[Any, Any], timeout: float | None = None) -> ModelError:

@@ -13,21 +13,27 @@ from tensorway.core.copy.reasons import Reason
 from tensorway.core.models.runtime import Runner, ValueInfo
 from tensorway.core.types.outputs import Outputs
 
-HELD = Reason("the output shares memory with an input or with the model's state", "output", asked=True)
 
-
-def parameters_of(function: Any) -> list[Parameter]:
+def _parameters(function: Any) -> list[Parameter]:
     try:
-        return list(inspect.signature(function).parameters.values())
+        signature = function if isinstance(function, inspect.Signature) else inspect.signature(function)
+        return list(signature.parameters.values())
     except (TypeError, ValueError):  # one written in C
         return [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
 
 
 class CallableRunner(Runner):
+    """A runner whose model is called as a Python function is."""
+
+    HELD = Reason("the output shares memory with an input or with the model's state", "output", asked=True)
+    """Why such a runner copies an output."""
+
     thread_safe = True
     positional: Sequence[str]
 
-    def __init__(self, parameters: Sequence[Parameter]) -> None:
+    def __init__(self, function: object) -> None:
+        """The inputs are the parameters of this callable, or of this inspect.Signature."""
+        parameters = _parameters(function)
         kinds = {each.kind for each in parameters}
         named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         self.inputs = tuple(ValueInfo(each.name, optional=each.default is not each.empty) for each in named)
@@ -35,7 +41,8 @@ class CallableRunner(Runner):
         self.takes_any_positional = Parameter.VAR_POSITIONAL in kinds
         self.takes_any_keyword = Parameter.VAR_KEYWORD in kinds
 
-    def _arguments(self, feeds: dict[Any, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(self, feeds: dict[Any, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The inputs as positional and keyword arguments."""
         # PyTorch's forward hooks and jax.vmap see positional arguments only, so most go by position.
         keywords = dict(feeds)
         arguments = []
@@ -47,6 +54,7 @@ class CallableRunner(Runner):
 
 
 def named_outputs(result: Any) -> dict[str, Any]:
+    """A function's result as outputs: by its keys or fields, as output_0 and so on, or as "output"."""
     if isinstance(result, Mapping | Outputs):
         return {str(name): value for name, value in result.items()}
     if dataclasses.is_dataclass(result):

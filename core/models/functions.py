@@ -11,9 +11,8 @@ import numpy as np
 from tensorway.core import _native
 from tensorway.core.errors import ArgumentError, DeviceError, UnsupportedError, type_name
 from tensorway.core.exchange.containers import tensors_in
-from tensorway.core.models.callables import HELD, CallableRunner, named_outputs, parameters_of
-from tensorway.core.models.runtime import Runner, RunOptions, Runtime
-from tensorway.core.models.text import holds_objects
+from tensorway.core.models.callables import CallableRunner, named_outputs
+from tensorway.core.models.runtime import Runner, RunOptions, Runtime, copy_of
 from tensorway.core.types.device import CPU, Device
 
 
@@ -21,11 +20,11 @@ class FunctionRunner(CallableRunner):
     writes_inputs = True
 
     def __init__(self, function: Any) -> None:
-        super().__init__(parameters_of(function))
+        super().__init__(function)
         self._function = function
 
     def run(self, inputs: dict[Any, Any], options: RunOptions) -> dict[str, Any]:
-        arguments, keywords = self._arguments(inputs)
+        arguments, keywords = self.arguments(inputs)
         return _owned(named_outputs(_native.map_tensors(_alias, self._function(*arguments, **keywords))))
 
 
@@ -43,7 +42,7 @@ def _owned(items: dict[str, Any]) -> dict[str, Any]:
     def own(leaf: Any) -> Any:
         if id(leaf) in fresh or isinstance(leaf, np.generic):
             return leaf
-        return leaf.copy() if holds_objects(leaf) else _native.hand_off(leaf, "tensorway", why=HELD)
+        return copy_of(leaf, CallableRunner.HELD)
 
     owned: dict[str, Any] = _native.map_tensors(own, items)
     return owned

@@ -7,9 +7,8 @@ from functools import partial
 from itertools import count
 from typing import Any, Protocol
 
-from tensorway.core import _native
 from tensorway.core.errors import UnsupportedError
-from tensorway.core.exchange.containers import tensors_in
+from tensorway.core.models.trees import map_tensors, tensors_in
 
 Place = tuple[Any, int]
 """An input's or output's name, and the position of a tensor among the distinct tensors in it."""
@@ -20,7 +19,9 @@ Pullback = Callable[[Mapping[Place, Any]], Mapping[Place | str, Any]]
 
 def places(values: Mapping[Any, Any]) -> dict[Place, Any]:
     """Each tensor among a call's inputs or outputs."""
-    return {(name, at): leaf for name, value in values.items() for at, leaf in enumerate(tensors_in(value))}
+    return {
+        (name, at): leaf for name, value in values.items() for at, leaf in enumerate(tensors_in(value, True))
+    }
 
 
 def replaced(values: Mapping[Any, Any], tensors: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -29,7 +30,9 @@ def replaced(values: Mapping[Any, Any], tensors: Mapping[Any, Any]) -> dict[Any,
     def pick(name: object, positions: count[int], leaf: object) -> object:
         return tensors.get((name, next(positions)), leaf)
 
-    return {name: _native.map_tensors(partial(pick, name, count()), value) for name, value in values.items()}
+    return {
+        name: map_tensors(partial(pick, name, count()), value, False, True) for name, value in values.items()
+    }
 
 
 class Gradients:
@@ -72,6 +75,5 @@ class Layer(Protocol):
         returns: str,
     ) -> tuple[dict[str, Any], Pullback]: ...
 
-
-def no_gradients(layer: Layer, advice: str) -> UnsupportedError:
-    return UnsupportedError(f"a gradient was asked of a model on {layer.runtime}, which has none. {advice}")
+    def no_gradients(self, advice: str) -> UnsupportedError:
+        """The error for a gradient that is asked of a model without `has_gradients`."""

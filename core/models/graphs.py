@@ -32,8 +32,8 @@ Axes = Mapping[int, str]
 
 
 class ReadingLayers(Generic[Other]):
-    def recording(self, activations: list[Activation]) -> Other | None:
-        """A runner that also appends what each module returns, if the model is made of modules."""
+    def recording(self, activations: Any) -> Other | None:
+        """A runner that also adds what each module returns to a Recording, if the model has modules."""
         return None
 
     def plainly(self) -> AbstractContextManager[None]:

@@ -12,7 +12,7 @@ _FORKING = threading.RLock()
 _HELD: list[Any] = []
 
 
-def lock() -> Any:
+def fork_safe_lock() -> Any:
     """An RLock. A fork waits until no other thread holds it, so that what it guards is whole in the child."""
     made = threading.RLock()
     with _FORKING:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tensorway.core.models.runtime import Activation
+from tensorway.core.models.graphs import Activation
 
 
 class Recording(list[Activation]):
-    """The list that a recording runner appends to. A runner may treat it as a plain list."""
+    """The list that a recording runner appends to."""
 
     def __init__(self, replacements: Mapping[str, Any] | None = None, is_read: bool = True) -> None:
         super().__init__()
@@ -22,3 +22,7 @@ class Recording(list[Activation]):
         """
         self.weights: dict[str, Any] = {}
         """By activation name, its module's weight. For a batch norm, the factor of each channel."""
+
+    def add(self, name: str, scopes: list[str], value: Any, source: int | None, has_weights: bool) -> None:
+        """Appends an Activation with these fields."""
+        self.append(Activation(name, scopes, value, source, has_weights))

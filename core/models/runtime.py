@@ -9,16 +9,21 @@ from typing import Any
 
 from tensorway.core import _native, pickling
 from tensorway.core.backends.base import Backend
+from tensorway.core.copy.reasons import Reason, reasons_for
 from tensorway.core.errors import UnsupportedError
 from tensorway.core.models.gradients import Gradients, Layer
 from tensorway.core.models.graphs import Activation, Axes, Exporting, ReadingLayers
 from tensorway.core.models.text import holds_objects
+from tensorway.core.models.trees import map_tensors
 from tensorway.core.tensors.tensor import Tensor
 from tensorway.core.types.device import CPU, Device
 from tensorway.core.types.dtypes import DType
 from tensorway.core.types.quant import Quant
 
-__all__ = ["Activation", "Axes", "RunOptions", "Runner", "Runtime", "ValueInfo"]
+__all__ = ["Activation", "Axes", "RunOptions", "Runner", "Runtime", "ValueInfo", "copy_of"]
+
+_UNKNOWN = ("", "?", "*", "None", "-1", -1)
+"""What exporters write when they know nothing about a length."""
 
 
 @pickling.record
@@ -36,6 +41,10 @@ class ValueInfo:
     optional: bool = False
     quant: Quant | None = None
     """What its stored integers stand for."""
+
+    def __post_init__(self) -> None:
+        if self.shape and any(length in _UNKNOWN for length in self.shape):
+            object.__setattr__(self, "shape", tuple(None if n in _UNKNOWN else n for n in self.shape))
 
     def __str__(self) -> str:
         lengths = (
@@ -57,6 +66,25 @@ class RunOptions:
     """Buffers that overlap no input. A runner that fills one returns it as that output."""
     timeout: float | None = None
     """Seconds after which to stop and raise TimeoutError. It is set only if the runner `cancels`."""
+
+    def into_as(self, backend: Backend[Any]) -> dict[str, Any]:
+        """The buffers that a framework can write in place, as its own values.
+
+        `convert` would read a buffer of bools, whose bytes mean nothing yet, and might copy it.
+        """
+        target: Any = backend
+        return {
+            name: target.receive(tensor)
+            for name, tensor in self.into.items()
+            if tensor.dtype in target.dtypes
+            and tensor.dtype not in target.rebuilt
+            and not (target.immutable or reasons_for(tensor, target.refuses) or target.more_obstacles(tensor))
+        }
+
+
+def copy_of(value: Any, reason: Reason) -> Any:
+    """A Tensor with a copy of any framework's tensor, traced with that reason. Strings stay an array."""
+    return value.copy() if holds_objects(value) else _native.hand_off(value, "tensorway", why=reason)
 
 
 class Runner(ReadingLayers["Runner"], Exporting, Gradients, ABC):
@@ -92,6 +120,8 @@ class Runner(ReadingLayers["Runner"], Exporting, Gradients, ABC):
     """Whether `run` may write to an input. If so, a read-only one is copied."""
     cancels = False
     """Whether `run` honours a timeout."""
+    takes_pytrees = False
+    """Whether its inputs and outputs may be containers that only a backend can `flatten`."""
 
     def prepare(self, info: ValueInfo, value: object, cast: bool) -> Any:
         """The form in which `run` takes an input that declares no dtype and is not text.
@@ -107,7 +137,7 @@ class Runner(ReadingLayers["Runner"], Exporting, Gradients, ABC):
             return _native.hand_off(leaf, backend, None, not self.writes_inputs, device=device)
 
         # The model may add to a list or a dict that it is given, as to a cache.
-        return _native.map_tensors(feed, value, reuses=True)
+        return map_tensors(feed, value, True, self.takes_pytrees)
 
     @abstractmethod
     def run(self, inputs: dict[Any, Any], options: RunOptions, /) -> list[Any] | Mapping[str, Any]:

@@ -32,6 +32,7 @@ def runtime(name: str | Runtime) -> Runtime:
 
 def _of(adapter: Adapter) -> Runtime:
     found: Runtime = frameworks.load(adapter).RUNTIME
+    found.extensions = adapter.models + adapter.programs  # the table tells a file without an import
     return found
 
 

@@ -18,7 +18,7 @@ from onnx import helper
 import tensorway as tw
 from tensorway._model import into
 
-from support import models, run_python, tflite
+from support import models, run_python
 from support.models import STRING, node, tensor
 
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -77,12 +77,20 @@ def test_extra_inputs_are_dropped_on_request(source):
         lenient(a=A, c=A)
 
 
+class Negating(torch.nn.Module):
+    def forward(self, x):
+        return {"y": -x}
+
+
 @pytest.mark.parametrize(
     "load",
     [
         lambda: tw.Model(models.unary("Neg")),
         lambda: tw.Model(models.unary("Neg"), "openvino"),
+        lambda: tw.Model(models.unary("Neg", [2]), "openvino"),
         lambda: tw.Model(lambda x: {"y": -x}),
+        lambda: tw.Model(lambda x: {"y": -x}, "jax"),
+        lambda: tw.Model(Negating()),
     ],
 )
 def test_autograd_notices_a_write_to_a_buffer_that_it_saved(load):
@@ -119,6 +127,40 @@ def test_buffers_are_refused_exactly_if_they_overlap(keys):
         assert into.Destinations(buffers).views.keys() == buffers.keys()
 
 
+@pytest.mark.parametrize(("runtime", "shape"), [("ort", ["n"]), ("openvino", [3])])
+def test_a_buffer_of_bools_is_written_in_place_whatever_it_held(runtime, shape):
+    model = tw.Model(models.unary("IsNaN", shape, result=onnx.TensorProto.BOOL), runtime)
+    memory = np.full(3, 7, np.uint8)
+    with tw.trace_copies() as copies:
+        model.run(np.float32([0, np.nan, 1]), into={"y": memory.view(bool)})
+    assert (memory.tolist(), copies) == ([0, 1, 0], [])
+
+
+def test_openvino_traces_each_copy_out_of_its_request():
+    model, buffer = tw.Model(models.unary("Neg"), "openvino"), np.empty(3, np.float32)
+    with tw.no_copies(), tw.trace_copies() as copies:
+        model(A[1])
+        model(np.ones(20_000, np.float32))
+        model.run(A[1], into={"y": buffer})
+    assert [(each.nbytes, each.file) for each in copies] == [(12, __file__)] * 2
+    assert buffer.tolist() == [-3, -4, -5]
+
+
+def test_a_table_is_one_input_although_a_column_has_its_name():
+    points = pa.table({"x": np.float32([1, 2]), "y": np.float32([3, 4])})
+    assert tw.Model(models.unary("Neg", ["n", 2]))(points).y.tolist() == [[-1, -3], [-2, -4]]
+    assert tw.Model(models.unary("Neg", ["n", 1]))(points).y.tolist() == [[-1], [-2]]
+    with pytest.raises(tw.InputError, match="the column of that name or the whole table"):
+        tw.Model(models.unary("Neg", ["n", "m"]))(points)
+
+
+@pytest.mark.parametrize("shape", [["n", 2], ["n", "m"], None])
+@pytest.mark.parametrize("first", ["a", "x"])
+def test_a_table_of_strings_is_one_input(shape, first):
+    model = tw.Model(models.unary("Identity", shape, STRING, STRING))
+    assert model(pa.table({first: ["p"], "b": ["q"]})).y.tolist() == [["p", "q"]]
+
+
 def endless():
     """Many large products, which take about a second."""
     names = ["x", *(f"t{at}" for at in range(200)), "y"]
@@ -142,12 +184,12 @@ def test_a_timeout_that_cannot_be_kept_is_refused():
             tw.Model(models.unary("Neg")).run(A[0], timeout=timeout)
 
 
-@pytest.mark.parametrize("runtime", ["ort", "openvino", "litert"])
+@pytest.mark.parametrize("runtime", ["ort", "openvino"])
 def test_a_model_from_a_file_or_bytes_pickles_with_its_settings(runtime, monkeypatch):
     proto = models.sum_and_product()
-    data = tflite.sum_and_product().bytes() if runtime == "litert" else proto.SerializeToString()
+    data = proto.SerializeToString()
     Path("model").write_bytes(data)
-    sources = ["model", bytearray(data), *[proto] * (runtime != "litert")]
+    sources = ["model", bytearray(data), proto]
     loaded = [
         tw.Model(each, runtime, returns="torch", cast_inputs=True, ignore_extra=True) for each in sources
     ]

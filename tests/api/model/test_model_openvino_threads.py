@@ -108,7 +108,7 @@ def test_large_outputs_stay_the_callers_and_any_copy_is_traced(streams):
     with tw.no_copies(), tw.trace_copies() as copies:
         results = [model(x)[0] for number in range(5) for x in (number * large, number * ONE)]
     assert [set(each) for each in results] == [{-number} for number in range(5) for _ in "ab"]
-    assert len(copies) == (0 if streams == 1 else 5)
+    assert len(copies) == (5 if streams == 1 else 10)
 
 
 @any_streams

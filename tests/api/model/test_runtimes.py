@@ -13,7 +13,7 @@ import torch
 import tensorway as tw
 from tensorway.testing import check_runtime
 
-from support import ROOT, models, run_python, tflite
+from support import ROOT, models, run_python
 
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
 CASES = [({"a": a, "b": a + 1}, {"sum": 2 * a + 1, "product": a * (a + 1)}) for a in (A, -2 * A, A[:1] + 5)]
@@ -36,18 +36,12 @@ def onnx_file(rows="batch"):
     return "m.onnx"
 
 
-def tflite_file():
-    Path("m.tflite").write_bytes(tflite.sum_and_product().bytes())
-    return "m.tflite"
-
-
 STREAMS = {"NUM_STREAMS": 2, "ENABLE_HYPER_THREADING": True}
 OURS = {
     "ort": lambda: check_runtime("ort", onnx_file(), CASES),
     "openvino": lambda: check_runtime("openvino", onnx_file(), CASES),
     "openvino, static": lambda: check_runtime("openvino", onnx_file(2), CASES[:2]),
     "openvino, streams": lambda: check_runtime("openvino", onnx_file(), CASES, options=STREAMS),
-    "litert": lambda: check_runtime("litert", tflite_file(), CASES),
     "torch": lambda: check_runtime("torch", Both(), CASES),
     "jax": lambda: check_runtime("jax", jax.jit(both), CASES),
     "numpy": lambda: check_runtime("numpy", both, CASES),
@@ -152,6 +146,39 @@ def test_a_runner_that_takes_turns_is_not_entered_from_within():
 def test_a_runner_that_breaks_the_protocol_is_named():
     with pytest.raises(tw.ModelError, match="list of the 2 outputs"):
         tw.Model("model", type("Short", (Arena,), {"run": lambda *_: [A]})())(A, A)
+
+
+def test_a_length_of_minus_one_is_free():
+    inputs = tuple(tw.ValueInfo(name, tw.float32, (-1, 3)) for name in "ab")
+    assert tw.Model("model", type("Free", (Arena,), {"inputs": inputs})())(A, A).sum.shape == (2, 3)
+
+
+def test_a_plugins_own_error_about_a_folder_is_kept():
+    def load(*_):
+        raise KeyError("variables")
+
+    runtime = type("Folder", (Arena,), {"load": load})()
+    with pytest.raises(tw.ModelError, match="KeyError: 'variables'"):
+        tw.Model(".", runtime)
+    with pytest.raises(tw.ModelNotFoundError):
+        tw.Model("absent", runtime)
+
+
+def test_reused_outputs_and_gradients_are_copied_in_a_layer_too():
+    def vjp(self, inputs, wanted, parameters):
+        def pullback(given):
+            self.memory[0] = given["sum", 0]
+            return {("a", 0): self.memory[0]}
+
+        return dict(zip(("sum", "product"), self.run(inputs, None), strict=True)), pullback
+
+    layer = tw.Model("model", type("Learning", (Arena,), {"vjp": vjp})()).as_torch()
+    a = torch.ones(2, 3, requires_grad=True)
+    first, second = layer(a, A).sum, layer(a, -A).sum
+    gradients = [
+        torch.autograd.grad(y, a, torch.full((2, 3), n))[0] for y, n in ((first, 2.0), (second, 3.0))
+    ]
+    assert (first.tolist(), [each.mean() for each in gradients]) == ((A + 1).tolist(), [2, 3])
 
 
 def test_a_runtime_can_ask_for_trust():

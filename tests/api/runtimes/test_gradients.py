@@ -72,6 +72,43 @@ def test_what_changes_before_backward_gives_an_error_or_the_right_gradient(wrap)
         loss.backward()
 
 
+@jitted_or_not
+@pytest.mark.parametrize("kind", ["numpy", "tensorway", "inference"])
+def test_an_input_that_autograd_cannot_watch_may_change_before_backward(wrap, kind):
+    with torch.inference_mode(kind == "inference"):
+        memory = torch.full((4,), 3.0)
+    x, factor = tracked(4), memory if kind == "inference" else tw.convert(memory, kind)
+    loss = tw.Model(wrap(lambda x, y: x * y), "jax").as_torch()(x, factor).sum()
+    with torch.inference_mode():
+        memory.zero_()
+    assert torch.autograd.grad(loss, x)[0].tolist() == [3] * 4
+
+
+@jax.tree_util.register_pytree_node_class
+class Pair:
+    def __init__(self, first, second):
+        self.first, self.second = first, second
+
+    def tree_flatten(self):
+        return (self.first, self.second), None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        return cls(*children)
+
+
+@jitted_or_not
+def test_a_registered_pytree_crosses_both_ways_with_its_gradients(wrap):
+    model = tw.Model(wrap(lambda pair: Pair(pair.first * pair.second, pair.second)), "jax")
+    x, factor = tracked(4), torch.full((4,), 3.0)
+    found = model.as_torch()(Pair(x, factor))
+    assert torch.autograd.grad(found.first.sum(), x)[0].tolist() == [3] * 4
+    plain = model(Pair(torch.arange(4), factor)).output
+    factor.zero_()
+    assert torch.equal(plain.first, torch.tensor([0.0, 3, 6, 9]))
+    assert plain.second.tolist() == found.second.tolist() == [3] * 4
+
+
 def test_backward_frees_what_jax_saved():
     loss = tw.Model(jax.jit(jnp.sin)).as_torch()(tracked(1234)).sum()
 

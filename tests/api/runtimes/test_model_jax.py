@@ -50,6 +50,13 @@ def test_inputs_constants_and_twins_are_each_the_callers(wrap, returns):
     assert constant.sum() == 4
 
 
+def test_an_array_that_a_plain_function_keeps_is_copied_in_sight():
+    with tw.trace_copies() as copies:
+        found = tw.Model(lambda: A, "jax")().output
+    assert not np.shares_memory(found, A)
+    assert [each.nbytes for each in copies] == [A.nbytes]
+
+
 def test_a_donated_input_stays_the_callers():
     x = torch.ones(4)
     y = tw.Model(jax.jit(lambda x: x + 1, donate_argnums=0))(x).output

@@ -1,5 +1,6 @@
 """Model on LiteRT."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -156,3 +157,15 @@ def test_resnet_50_agrees_with_its_original_in_float_and_in_int8():
     found = small.run(images[:2], returns="tensorway").logits.astype("float32").numpy()
     wanted = original(images[:2]).logits.detach().numpy()
     assert np.corrcoef(found.ravel(), wanted.ravel())[0, 1] > 0.95
+
+
+def test_it_passes_the_suite_and_pickles():
+    data, rows = tflite.sum_and_product().bytes(), np.arange(6, dtype=np.float32).reshape(2, 3)
+    Path("m.tflite").write_bytes(data)
+    cases = [
+        ({"a": a, "b": a + 1}, {"sum": 2 * a + 1, "product": a * (a + 1)}) for a in (rows, -rows, rows[:1])
+    ]
+    tw.testing.check_runtime("litert", "m.tflite", cases)
+    for source in ("m.tflite", bytearray(data)):
+        again = pickle.loads(pickle.dumps(tw.Model(source, returns="torch")))
+        assert torch.equal(again(rows, rows).sum, torch.tensor(2 * rows))
