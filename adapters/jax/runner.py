@@ -15,6 +15,7 @@ from tensorway import Device, RunOptions, ValueInfo
 from tensorway.adapters.jax.backend import BACKEND
 from tensorway.adapters.jax.values import to_jax
 from tensorway.plugins import (
+    DTYPES,
     CallableRunner,
     Place,
     Pullback,
@@ -25,6 +26,8 @@ from tensorway.plugins import (
     places,
     tensors_in,
 )
+
+_SUB_BYTE = frozenset(each.numpy for each in DTYPES if each.bits < 8)
 
 
 class _Plan(NamedTuple):
@@ -188,10 +191,10 @@ def _owned(items: dict[Any, Any], inputs: object, releases: bool) -> dict[Any, A
         addresses = _addresses(leaf)
         if not isinstance(leaf, jax.Array) or not taken.isdisjoint(addresses):
             return copy_of(leaf, CallableRunner.HELD)
-        if not releases or len(addresses) != 1 or not leaf.is_fully_replicated:
+        if not releases or len(addresses) != 1:
             return leaf
         taken.update(addresses)
-        if tw.dtype(leaf.dtype).bits < 8 or not (view := tw.as_tensor(leaf)).device.on_host:
+        if leaf.dtype in _SUB_BYTE or not (view := tw.as_tensor(leaf)).device.on_host:
             return leaf
         return borrow(view, view.address, view.shape, view.dtype, view.stride)
 

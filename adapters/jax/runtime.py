@@ -8,6 +8,7 @@ from inspect import Parameter, Signature
 from typing import Any
 
 import jax
+import jax.export  # JAX 0.7 does not import it itself
 
 import tensorway as tw
 from tensorway import ArgumentError, Device, DeviceError, Runner, Runtime, UnsupportedError, ValueInfo

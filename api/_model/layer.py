@@ -42,14 +42,8 @@ class ModelLayer:
         returns: str,
     ) -> tuple[dict[str, Any], Pullback]:
         model, target = self._model, registry.backend(returns)
-        inputs = replaced(
-            inputs,
-            {
-                at: copy_of(each, _UNWATCHED)
-                for at, each in places(inputs).items()
-                if _may_change(each, target)
-            },
-        )
+        if loose := {at: each for at, each in places(inputs).items() if _may_change(each, target)}:
+            inputs = replaced(inputs, {at: copy_of(each, _UNWATCHED) for at, each in loose.items()})
         backend, feeds = model._signature.backend, model._signature.feeds(inputs, {})
         weights = {name: _native.hand_off(each, backend) for name, each in parameters.items()}
         wanted = [key for key in wanted if isinstance(key, str) or key[0] in feeds]  # less the ignored ones

@@ -34,7 +34,7 @@ def _rebuilt(
         return value
     if depth > _native.MAX_DEPTH:
         raise ArgumentError(f"the containers are nested more than {depth - 1} deep, or contain themselves")
-    children: Any = containers.children_of(value)
+    children: Any = value.copy() if type(value) is dict else containers.children_of(value)
     is_same = True
     for key, child in children.items() if isinstance(children, dict) else enumerate(children):
         if id(child) not in done:
