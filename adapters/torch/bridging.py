@@ -4,9 +4,20 @@ from typing import Any
 
 from tensorway.adapters.torch.exported import load_program
 from tensorway.adapters.torch.exporting import math_attention
+from tensorway.adapters.torch.observing import Lookups, restored, same_values, settings
 from tensorway.adapters.torch.stand_ins import refuse_scripts, with_forward, without_weights
 
-__all__ = ["math_attention", "program_and_example", "refuse_scripts", "with_forward", "without_weights"]
+__all__ = [
+    "Lookups",
+    "math_attention",
+    "program_and_example",
+    "refuse_scripts",
+    "restored",
+    "same_values",
+    "settings",
+    "with_forward",
+    "without_weights",
+]
 
 
 def program_and_example(path: str) -> tuple[Any, list[Any] | None]:

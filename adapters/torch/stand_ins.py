@@ -111,7 +111,7 @@ def without_weights(module: torch.nn.Module) -> torch.nn.Module:
                 continue
             try:
                 state[name] = copy.deepcopy(value, memo)
-            except TypeError:  # a lock, a file
+            except (TypeError, RuntimeError):  # a lock, a file, a list of tensors with a gradient history
                 state[name] = value
         vars(memo[id(part)]).update(state)
     hollow: torch.nn.Module = memo[id(module)]

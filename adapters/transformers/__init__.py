@@ -7,7 +7,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from tensorway.adapters.transformers import decoding
 from tensorway.adapters.transformers.arguments import Conventions, whole
 from tensorway.core.errors import ExportError
-from tensorway.core.models.bridging import Arguments, Plan, Workshop, fresh
+from tensorway.core.models.bridging import Arguments, Plan, Workshop
 
 
 def plan(module: Any, arguments: Arguments, axes: object, workshop: Workshop) -> Plan | None:
@@ -24,4 +24,4 @@ def plan(module: Any, arguments: Arguments, axes: object, workshop: Workshop) ->
     if isinstance(module, GenerationMixin) and given.keys().isdisjoint(("labels", "cache")):
         return decoding.plan(module, given, axes, workshop)
     forward, example = whole("", module, given, axes, workshop)
-    return Plan({"": forward}, lambda either: either(**fresh(example)))
+    return Plan({"": forward}, lambda either, call: either(**call), example)

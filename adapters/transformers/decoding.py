@@ -71,7 +71,7 @@ class Decoder:
         """From the encoder's output to cross-attention's keys and values."""
         self.encoder_type: Any = None
         self.encoder_inputs: set[str] = set()
-        self.masks_source = False
+        self.masks_source = self.ignores_mask = False
 
     def __call__(self, arguments: Arguments) -> Any:
         given, return_dict = self.conventions.read(arguments)
@@ -147,6 +147,8 @@ class Decoder:
             given["attention_mask"] = (
                 source.new_ones(source.shape[:2]).long() if mask is None else mask.long()
             )
+        elif mask is not None and not self.ignores_mask:
+            given["attention_mask"] = mask  # which the step refuses by name
         held = caches.read(half)
         if len(held) not in (0, len(self.cross)):
             raise InputError("argument 'cache' was made by another kind of model")
@@ -168,6 +170,8 @@ def plan(module: Any, given: Arguments, axes: object, workshop: Workshop) -> Pla
         raise ExportError(
             "bridge handles a cache of keys and values, and this model's forward takes no cache"
         )
+    if axes is not None and not decoder.has_encoder:
+        raise ArgumentError("a decoder's batch size and lengths are always dynamic. Leave dynamic_axes out.")
     given.pop("use_cache", None)
     for name in (decoder.mask, decoder.positions, "logits_to_keep"):  # these are always inputs
         given.pop(name, None)
@@ -187,7 +191,7 @@ def plan(module: Any, given: Arguments, axes: object, workshop: Workshop) -> Pla
 
     tokens = {name: _tiled(each, _BATCH, _PAST + _NEW) for name, each in per_token.items()}
     decoder.step = _export_step(decoder, module, tokens, context, fixed, workshop)
-    return Plan(forwards, lambda either: _trial(either, decoder, tokens, inputs | fixed))
+    return Plan(forwards, lambda either, others: _trial(either, decoder, tokens, others), inputs | fixed)
 
 
 def _per_token(given: Arguments, fixed: Arguments) -> Arguments:
@@ -236,7 +240,8 @@ def _prepare_source(
     cross = _flat("cross", workshop.run(module, lambda it: project(it, source)))
     decoder.cross = list(cross)
     decoder.project = workshop.export("cross", module, {"source": source}, {0: "batch", 1: "source"}, project)
-    decoder.masks_source = "attention_mask" in inputs and not ignores_mask(workshop, module, call)
+    decoder.ignores_mask = ignores_mask(workshop, module, call)
+    decoder.masks_source = "attention_mask" in inputs and not decoder.ignores_mask
     mask = {"attention_mask": inputs["attention_mask"].long()} if decoder.masks_source else {}
     if mask and mask["attention_mask"].shape != source.shape[:2]:
         raise ExportError("bridge cannot follow how this encoder shortens 'attention_mask'. Leave it out.")

@@ -24,7 +24,7 @@ from tensorway.core import frameworks
 from tensorway.core.errors import ArgumentError, ExportError, ModelError, gist, type_name
 from tensorway.core.exchange import nesting
 from tensorway.core.models import runtimes
-from tensorway.core.models.bridging import Arguments, Plan, fresh
+from tensorway.core.models.bridging import Arguments, Plan
 
 Module = TypeVar("Module")
 
@@ -68,12 +68,15 @@ def bridge(
     if runtime == "torch":
         raise ArgumentError("the runtime must be one that runs ONNX, such as 'ort' or 'openvino'")
     runtimes.runtime(runtime)  # if it is missing, say so before the export takes its time
-    frameworks.bridge("torch").refuse_scripts(module)
+    torch = frameworks.bridge("torch")
+    torch.refuse_scripts(module)
     original: Any = module
     model = model_of(module, example_inputs)
     arguments = nesting.rebuilt(
         Binder(original.forward).bind((), calls.bind(model, example_inputs)),
-        lambda _, leaf: convert(leaf, "torch", device=model.device) if nesting.is_tensor(leaf) else leaf,
+        lambda _, leaf: (
+            convert(leaf, "torch", copy=True, device=model.device) if nesting.is_tensor(leaf) else leaf
+        ),
     )
     load = partial(Model, runtime=runtime, device=model.device, returns="torch", options=options)
     build = partial(_build, original, arguments, dynamic_axes, tolerance)
@@ -84,22 +87,28 @@ def bridge(
                 Module,
                 build(ExportingWorkshop(Path(folder, "model.onnx"), model.device, load, tolerance, None)),
             )
-    file, weights = saved.main_file(path), saved.fingerprint(original.state_dict())
+    file = saved.main_file(path)
+    weights, settings = saved.fingerprint(original.state_dict()), torch.settings(original)
     if file.is_file() and file.stat().st_size:
         try:
-            return cast(Module, build(Workshop(file, model.device, load, saved.read_manifest(file, weights))))
+            records = saved.read_manifest(file, weights, settings)
+            return cast(Module, build(Workshop(file, model.device, load, records)))
         except ExportError as error:
             raise saved.stale(file, gist(error).rstrip(".")) from error
     with staged(file, alone=False) as temporary:
         workshop = ExportingWorkshop(temporary, model.device, load, tolerance, file)
         stand_in = build(workshop)
-        saved.write_manifest(temporary, weights, workshop.records)
+        saved.write_manifest(temporary, weights, settings, workshop.records)
     return cast(Module, stand_in)
 
 
 def _build(module: Any, arguments: Arguments, axes: object, tolerance: Tolerance, workshop: Workshop) -> Any:
-    plan = _plan(module, arguments, axes, workshop)
-    stand_in = frameworks.bridge("torch").without_weights(module)
+    torch = frameworks.bridge("torch")
+    with torch.restored(module):
+        plan = _plan(module, arguments, axes, workshop)
+        expected = workshop.run(module, lambda it: plan.trial(it, calls.fresh(plan.arguments)))
+        expected = calls.fresh(nesting.tensors([expected]))  # a result may be a buffer that is restored
+    stand_in = torch.without_weights(module)
     for path, forward in plan.forwards.items():
         vars(stand_in.get_submodule(path))["forward"] = BridgedForward(
             module.get_submodule(path).forward, forward
@@ -112,9 +121,8 @@ def _build(module: Any, arguments: Arguments, axes: object, tolerance: Tolerance
     )
     vars(stand_in)["bridged"] = Bridged(parts.pop(""), parts, tuple(notes))
 
-    expected = nesting.tensors([workshop.run(module, plan.trial)])
     try:
-        found = nesting.tensors([workshop.run(stand_in, plan.trial)])
+        found = nesting.tensors([workshop.run(stand_in, lambda it: plan.trial(it, plan.arguments))])
     except ModelError as error:
         raise ExportError(f"the export fails where the module does not: {gist(error)}") from error
     if not (report := compare(expected, found, None, tolerance.rtol, tolerance.atol)):
@@ -128,5 +136,4 @@ def _plan(module: Any, arguments: Arguments, axes: object, workshop: Workshop) -
     for library in (frameworks.BRIDGES.keys() - {"torch"}) & frameworks.packages_of(module):
         if plan := frameworks.bridge(library).plan(module, arguments, axes, workshop):
             return cast(Plan, plan)
-    binder, forward = Binder(module.forward), workshop.export("", module, arguments, axes)
-    return Plan({"": forward}, lambda either: binder.call(either, fresh(arguments)))
+    return Plan({"": workshop.export("", module, arguments, axes)}, Binder(module.forward).call, arguments)

@@ -2,28 +2,48 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import reprlib
 from collections.abc import Mapping
+from math import prod
 from typing import Any
 
-from tensorway._export.example import named
+import numpy as np
+
+from tensorway._compare.calls import named
 from tensorway._model import Model
 from tensorway._names import some
 from tensorway.core.errors import InputError
 from tensorway.core.exchange import nesting
 from tensorway.core.models.bridging import Arguments, Forward
 
+_FEW = 64
 _AGAIN = "Bridge the module with an example that"
 
 
 class Part:
-    def __init__(self, model: Model, arguments: Arguments, result: object, limits: Mapping[str, int]) -> None:
-        """arguments, result: the example's. limits: the longest that each symbol may be."""
-        self._model = model
+    def __init__(
+        self,
+        model: Model,
+        arguments: Arguments,
+        result: object,
+        limits: Mapping[str, int],
+        rows: Mapping[str, int],
+    ) -> None:
+        """arguments, result: the example's.
+
+        limits: the longest that each symbol may be.
+        rows: for each input that holds indices, the size of their table.
+        """
+        self._model, self._rows = model, rows
         self._inputs = {each.name for each in model.inputs}
         leaves = nesting.leaves(named(arguments)) if arguments else {}
-        self._fixed = {name: leaf for name, leaf in leaves.items() if name not in self._inputs}
+        self._fixed = {
+            name: copy.copy(leaf) if isinstance(leaf, set | bytearray | np.ndarray) else leaf
+            for name, leaf in leaves.items()
+            if name not in self._inputs
+        }
         self._positions = {name: position for position, name in enumerate(nesting.tensors(result))}
         self._result = nesting.rebuilt(result, lambda name, leaf: 0 if name in self._positions else leaf)
         self._is_flat = type(result) is dict and list(result) == list(self._positions)
@@ -44,6 +64,8 @@ class Part:
                     f"input {name!r} has length {shape[axis]} on axis {axis}, "
                     f"and the export holds up to {limit}"
                 )
+        for name, rows in self._rows.items():
+            _require_rows(name, feeds[name], rows)
         outputs, positions = self._model(**feeds).values(), self._positions
         if self._is_flat:
             return dict(zip(positions, outputs, strict=True))
@@ -74,6 +96,20 @@ class Part:
 
     def __deepcopy__(self, memo: object) -> Part:
         return self
+
+
+def _require_rows(name: str, indices: Any, rows: int) -> None:
+    """PyTorch raises beyond a table. OpenVINO 2026.5 reads zeros there, and ONNX counts -1 from the end."""
+    values = indices if hasattr(indices, "min") else np.asarray(indices)
+    if not nesting.is_tensor(values):  # which Model refuses
+        return
+    # A step's few tokens are read faster than PyTorch reduces them.
+    is_short = prod(values.shape) <= _FEW
+    for index in values.reshape(-1).tolist() if is_short else (values.min().item(), values.max().item()):
+        if isinstance(index, int) and not 0 <= index < rows:
+            raise InputError(
+                f"input {name!r} holds the index {index}, and its embedding has rows 0 to {rows - 1}"
+            )
 
 
 def _brief(value: object) -> str:

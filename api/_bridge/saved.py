@@ -44,17 +44,17 @@ def fingerprint(state: Mapping[str, Any]) -> str:
     for name, weight in nesting.tensors(dict(state)).items():
         tensor = as_tensor(weight, copy=True)  # to share the weight would stop PyTorch from resizing it
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
-        digest.update(convert(tensor, "numpy", device="cpu").ravel().view("uint8"))
+        digest.update(convert(tensor, "numpy", device="cpu").ravel().view("uint8").data)
     return digest.hexdigest()
 
 
-def write_manifest(main: Path, weights: str, graphs: Mapping[str, Any]) -> None:
-    manifest = {"format": FORMAT, "weights": weights, "graphs": graphs}
+def write_manifest(main: Path, weights: str, settings: Mapping[str, str], graphs: Mapping[str, Any]) -> None:
+    manifest = {"format": FORMAT, "weights": weights, "graphs": graphs, "settings": settings}
     _manifest_file(main).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
 
 
-def read_manifest(main: Path, weights: str) -> dict[str, Any]:
-    """What was recorded of each graph, if the files came from these weights."""
+def read_manifest(main: Path, weights: str, settings: Mapping[str, str]) -> dict[str, Any]:
+    """What was recorded of each graph, if the files came from these weights and settings."""
     file = _manifest_file(main)
     if not file.is_file():
         raise stale(main, f"it has no {file.name} beside it, as a file that bridge saved does")
@@ -62,7 +62,7 @@ def read_manifest(main: Path, weights: str) -> dict[str, Any]:
         manifest = json.loads(file.read_bytes())
         version = manifest["format"]
         if version == FORMAT:
-            saved_weights = manifest["weights"]
+            saved_weights, saved_settings = manifest["weights"], dict(manifest["settings"])
             graphs = {
                 name: {
                     "arguments": dict(each["arguments"]),
@@ -77,6 +77,9 @@ def read_manifest(main: Path, weights: str) -> dict[str, Any]:
         raise stale(main, f"it has format {version!r}, and this tensorway reads format {FORMAT}")
     if saved_weights != weights:
         raise stale(main, "it was exported from other weights")
+    for name, value in settings.items():
+        if (old := saved_settings.get(name, value)) != value:  # a library's next release may add some
+            raise stale(main, f"it was exported with {name}={old}, and the module has {value}")
     return graphs
 
 

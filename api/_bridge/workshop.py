@@ -10,10 +10,11 @@ from typing import Any
 from tensorway._bridge import saved
 from tensorway._bridge.part import Binder, Part
 from tensorway._compare import calls
+from tensorway._compare.calls import named
 from tensorway._compare.difference import Tolerance
 from tensorway._export.axes import Dimensions
 from tensorway._export.check import Check
-from tensorway._export.example import Example, named
+from tensorway._export.example import Example
 from tensorway._export.files import kept_if_rejected, write
 from tensorway._model import Model
 from tensorway._names import some
@@ -54,12 +55,13 @@ class Workshop:
                 module, _by_name(function, list(arguments)), arguments
             )
         example = Example(Model(module, device=self._device), arguments)
-        given = example.arguments(example.tensors)
-        result = self.run(module, lambda it: Binder(module.forward).call(it, given))
-        _require_unchanged(arguments, given, result)
+        given = calls.fresh(arguments)
+        with frameworks.bridge("torch").Lookups(nesting.tensors(named(given))) as lookups:
+            result = self.run(module, lambda it: Binder(module.forward).call(it, given))
+        _require_unchanged(named(arguments), named(given), result)
         file = saved.graph_file(self._file, name)
         self.models[name] = model = self._provide(name, file, example, _spelled(arguments), axes, lengths)
-        return Part(model, example.arguments(example.tensors), result, self.records[name]["limits"])
+        return Part(model, arguments, result, self.records[name]["limits"], lookups.rows)
 
     def _provide(
         self,
@@ -145,7 +147,7 @@ class ExportingWorkshop(Workshop):
                 raise ExportError(
                     f"the result's {some(sorted(check.varying))} depends on the inputs, and is not a tensor."
                 )
-        return check.limits, notes
+        return check.limits(trace), notes
 
 
 def _guesses(example: Example) -> list[Dimensions]:
@@ -176,16 +178,25 @@ def _spelled(arguments: Arguments) -> dict[str, str]:
 
 
 def _require_unchanged(before: Arguments, after: Arguments, result: object) -> None:
-    """A caller that relies on a cache's growing in place would get wrong values from the second call on."""
-
-    def outline(value: object) -> dict[str, Any]:
-        return {name: tuple(each.shape) for name, each in nesting.tensors(value).items()}
-
-    returned = set(map(id, nesting.tensors(result).values()))
+    """A caller that relies on a state's changing in place would get wrong values from the second call on."""
+    returned = nesting.tensors([result])
     for name, value in after.items():
-        if outline(value) != outline(before[name]) and not returned >= set(
-            map(id, nesting.tensors(value).values())
+        old, new = nesting.leaves(before[name]), nesting.leaves(value)
+        if old.keys() == new.keys() and all(_is_same(old[key], new[key]) for key in old):
+            continue
+        held = nesting.tensors(value)
+        if not held or not all(
+            any(each is tensor and place.endswith(key) for place, each in returned.items())
+            for key, tensor in held.items()
         ):
             raise ExportError(
-                f"the module adds to its argument {name!r}, which an export cannot do. Return it too."
+                f"the module changes its argument {name!r}, which an export cannot do. "
+                "Return the argument too, or change a copy of it."
             )
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if nesting.is_tensor(old) and nesting.is_tensor(new):
+        return bool(frameworks.bridge("torch").same_values(old, new))
+    # Other leaves may be equal only to themselves, and `new` is a copy.
+    return nesting.same_constant(old, new) if type(old) in nesting.PLAIN else type(old) is type(new)

@@ -178,7 +178,8 @@ def _compare_models(
     results = []
     for at, side in enumerate(sides):
         with _blamed(at):
-            results.append(calls.arrays(calls.call(side.model, side.inputs), notes))
+            declared = [each.name for each in models[1 - at].outputs]
+            results.append(calls.arrays(calls.call(side.model, side.inputs), notes, declared))
     ours, theirs = results
 
     pairs = {name: name for name in ours if name in theirs}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from tensorway._names import flatten, some
 from tensorway.core import _native
 from tensorway.core.backends.neutral import TENSORS
 from tensorway.core.errors import ArgumentError, InputError
+from tensorway.core.exchange import nesting
 from tensorway.core.types import dtypes
 from tensorway.core.types.info import TensorInfo
 
@@ -68,10 +69,18 @@ def bind(model: Model, inputs: object) -> dict[Any, Any]:
     return {each.name: values[each.name] for each in model.inputs if each.name in values} | values
 
 
-def tensors_of(values: Mapping[Any, Any]) -> dict[str, Any]:
-    """The tensors among a module's arguments, under the names that an export gives them."""
-    named = {key if isinstance(key, str) else f"input_{key}": value for key, value in values.items()}
-    return {name: value for name, value in flatten(named).items() if _native.is_tensor(value)}
+def named(arguments: Mapping[Any, Any]) -> dict[str, Any]:
+    """What lands in `*args` is keyed by its position."""
+    return {key if isinstance(key, str) else f"input_{key}": value for key, value in arguments.items()}
+
+
+def opened(values: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """The leaves by dotted name. An object, such as a cache, is opened if one of `names` lies inside it."""
+    leaves: dict[str, Any] = {}
+    for name, leaf in flatten(values).items():
+        is_object = not _native.is_tensor(leaf) and any(each.startswith(f"{name}.") for each in names)
+        leaves |= (is_object and nesting.tensors({name: leaf})) or {name: leaf}
+    return leaves
 
 
 def share_inputs(models: list[Model], inputs: object, notes: list[str]) -> list[dict[Any, Any]]:
@@ -94,7 +103,8 @@ def _accepts(model: Model, values: Mapping[Any, Any]) -> bool:
 
 
 def _translated(values: dict[Any, Any], model: Model, notes: list[str]) -> dict[Any, Any]:
-    tensors, names = tensors_of(values), [each.name for each in model.inputs]
+    names = [each.name for each in model.inputs]
+    tensors = {name: each for name, each in opened(named(values), names).items() if _native.is_tensor(each)}
     required = [each.name for each in model.inputs if not each.optional]
     if required and all(name in tensors or name in values for name in required):
         if unused := [name for name in tensors if name not in names]:
@@ -114,10 +124,10 @@ def call(model: Model, values: dict[Any, Any]) -> dict[str, Any]:
     return runners.call(model, fresh(values, model.device))
 
 
-def arrays(results: object, notes: list[str]) -> dict[str, Array]:
-    """What can be compared in nested results, by dotted name."""
+def arrays(results: object, notes: list[str], declared: Collection[str] = ()) -> dict[str, Array]:
+    """What can be compared in nested results, by dotted name. `declared` are the other model's outputs."""
     if isinstance(results, Mapping):
-        results = {name: _columns(value) for name, value in results.items()}
+        results = opened({name: _columns(value) for name, value in results.items()}, declared)
     found, opaque = {}, []
     for name, value in flatten(results, "tensor").items():
         if _native.is_tensor(value) or isinstance(value, int | float | complex | str | list | tuple):

@@ -10,17 +10,14 @@ from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
-import numpy as np
-
 from tensorway.core import _native
 from tensorway.core.backends.neutral import TENSORS
 from tensorway.core.copy.reasons import Reason
 from tensorway.core.errors import InputError, TensorwayError, gist, type_name
-from tensorway.core.exchange import containers
+from tensorway.core.exchange import containers, nesting
 from tensorway.core.types.device import Device
 
 _FRESH = Reason("each model gets its own inputs, as it may write to them", "copy", asked=True)
-_PLAIN = {bool, int, float, complex, str, bytes, type(None)}
 _CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
 
 
@@ -30,7 +27,7 @@ def fresh(values: dict[Any, Any], device: Device | None = None) -> dict[Any, Any
 
     def unshared(value: Any) -> Any:
         """For what `map_tensors` leaves as it is."""
-        if type(value) in _PLAIN or _native.is_tensor(value):
+        if type(value) in nesting.PLAIN or _native.is_tensor(value):
             return value
         if not _native.is_container(value):
             if id(value) not in copies:
@@ -54,7 +51,7 @@ def fresh(values: dict[Any, Any], device: Device | None = None) -> dict[Any, Any
 
 def _tensor(leaf: Any, device: Device | None, is_hidden: bool = False) -> Any:
     """A Model takes any framework's tensors, and carries them from the host, unless an object hides them."""
-    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OUST":
+    if not nesting.is_tensor(leaf):
         return copy.deepcopy(leaf)
     backend = _native.backend_of(leaf)
     if backend is None:
@@ -98,7 +95,7 @@ class _Copier(pickle.Pickler):
             ) from error
 
     def persistent_id(self, obj: Any) -> int | None:
-        if type(obj) in _PLAIN or type(obj) in (list, tuple, dict):
+        if type(obj) in nesting.PLAIN or type(obj) in (list, tuple, dict):
             return None
         if id(obj) not in self._aside and (twin := self._twin(obj)) is not None:
             self._aside[id(obj)] = obj, twin
@@ -116,7 +113,7 @@ class _Copier(pickle.Pickler):
                 return copy.deepcopy(value)
         try:
             is_global = isinstance(value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), str)
-        except (TypeError, ValueError, pickle.PicklingError):
+        except (TypeError, ValueError, RuntimeError, pickle.PicklingError):
             # A lock or a file can be shared. The first model would use a generator up.
             return None if isinstance(value, GeneratorType) else value
         return value if is_global else None

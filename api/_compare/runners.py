@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorway._model import Model
+from tensorway._model import Model, sources
 from tensorway.core.backends.neutral import TENSORS
 from tensorway.core.models.recording import Recording
 
@@ -29,7 +29,15 @@ def recording(model: Model, into: Recording) -> Model | None:
 
 
 def onnx_source(model: Model) -> str | bytes | None:
-    return model._runner.onnx_source()
+    """A path is absolute where the Model read it, as the current folder may have changed since."""
+    source, origin = model._runner.onnx_source(), model._origin
+    return origin.path if isinstance(source, str) and isinstance(origin, sources.File) else source
+
+
+def is_rewritten(model: Model) -> bool:
+    """Whether the file that the Model read has changed or gone since."""
+    origin = model._origin
+    return isinstance(origin, sources.File) and sources.origin_of(origin.path, model._runner) != origin
 
 
 def with_graph(model: Model, graph: bytes, data_folder: str | None) -> Model:

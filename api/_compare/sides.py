@@ -52,11 +52,13 @@ class Side:
     def check_file(self, results: Mapping[str, Array], tolerance: Tolerance) -> list[str]:
         """Refuses a model whose file is no longer what was loaded, and gives notes where that is in doubt.
 
-        Nothing says when a caller's session read its file, or its weights theirs, so the results must tell.
+        Nothing says when a caller's session or a file of weights was read, so there the results must tell.
         """
         path = runners.onnx_source(self.model)
         if not isinstance(path, str):
             return []
+        if runners.is_rewritten(self.model):
+            raise _not_loaded(path, "it has changed or gone since")
 
         def agrees(others: Mapping[str, Array], within: Tolerance) -> bool:
             return results.keys() == others.keys() and all(
@@ -77,7 +79,11 @@ class Side:
                     "If it was overwritten since, the layers are those of the new file."
                 ]
             cause = "it gives other results"
-        raise ModelError(
-            f"its layers are read from {path!r}, which is no longer the model that was loaded: {cause}. "
-            "Load it again, or make the Model from the file's bytes."
-        )
+        raise _not_loaded(path, cause)
+
+
+def _not_loaded(path: str, cause: str) -> ModelError:
+    return ModelError(
+        f"its layers are read from {path!r}, which is no longer the model that was loaded: {cause}. "
+        "Load it again, or make the Model from the file's bytes."
+    )

@@ -24,8 +24,7 @@ _LONGEST = 8192
 class Check:
     def __init__(self, example: Example, dimensions: Dimensions, path: str, tolerance: Tolerance) -> None:
         self._example, self._dimensions, self._tolerance = example, dimensions, tolerance
-        self.limits: dict[str, int] = {}
-        """The length of each symbol above which the module may branch, and nothing was tried."""
+        self._longest: dict[str, int] = {}
         self.varying: set[str] = set()
         """The values in returned objects that are not tensors, yet depend on the inputs."""
         try:
@@ -66,7 +65,6 @@ class Check:
             checked = list(self._trials(symbol, lengths.get(symbol), choices))
             longest = max([length, *checked])
             if high is not None and (symbol in lengths or high >= _LONGEST) and longest <= high:
-                self.limits[symbol] = high
                 notes.append(
                     f"The export holds only up to {symbol}={high}."
                     if longest == high
@@ -82,6 +80,14 @@ class Check:
                     "name to axes that must match, relate them as in 'past+seq', or pass check_lengths."
                 )
         return replace(report, notes=tuple(notes))
+
+    def limits(self, trace: Trace) -> dict[str, int]:
+        """The length of each label above which the module may branch or fail, and no check passed."""
+        return {
+            label: high
+            for label, (_, high) in trace.bounds.items()
+            if high is not None and self._longest.get(label, 0) <= high
+        }
 
     def at(self, lengths: Mapping[str, int], must_run: bool = False) -> bool:
         """Compares at these lengths. False if the module itself refuses them."""
@@ -144,6 +150,8 @@ class Check:
             failure.report = report
             raise failure
         self._check_declared(where, tensors, found)
+        for (name, axis), label in self._dimensions.labels.items():
+            self._longest[label] = max(self._longest.get(label, 0), tensors[name].shape[axis])
         return report
 
     def _check_declared(self, where: str, tensors: Tensors, found: Tensors) -> None:
@@ -161,7 +169,7 @@ class Check:
         example, tolerance = self._example, self._tolerance
         try:
             layered = compare(
-                example.model, self._export, example.arguments(tensors), tolerance.rtol, tolerance.atol, True
+                example.model, self._export, example.placed(tensors), tolerance.rtol, tolerance.atol, True
             )
         except TensorwayError:
             return report

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorway._compare import calls
+from tensorway._compare.calls import named
 from tensorway._compare.difference import as_array
 from tensorway._convert import convert
 from tensorway._model import Model
@@ -19,11 +20,6 @@ from tensorway.core.exchange import nesting
 Tensors = dict[str, Any]
 Place = tuple[str, int]
 """An input's name, and one of its axes."""
-
-
-def named(arguments: Mapping[Any, Any]) -> dict[str, Any]:
-    """What lands in `*args` is keyed by its position."""
-    return {key if isinstance(key, str) else f"input_{key}": value for key, value in arguments.items()}
 
 
 def model_of(module: object, inputs: object) -> Model:
@@ -60,27 +56,23 @@ class Example:
             raise ArgumentError(f"{some(clash)} cannot name both an input and an output")
 
     def _on_device(self, own: Tensors) -> Tensors:
+        """Each place gets a tensor of its own, or the exporter would read one input in place of two."""
         return {
             self._names[name]: convert(each, "torch", copy=True, device=self.model.device)
             for name, each in own.items()
         }
 
-    def arguments(self, tensors: Tensors) -> dict[Any, Any]:
-        """The call around copies of these tensors. A module cannot change the caller's through it.
-
-        Each place also gets a tensor of its own, or the exporter would read one input in place of two.
-        """
-
-        def fresh(name: str, leaf: Any) -> Any:
-            return convert(tensors[self._names[name]], "torch", copy=True) if name in self._names else leaf
-
-        return dict(
-            zip(self._arguments, nesting.rebuilt(named(self._arguments), fresh).values(), strict=True)
+    def placed(self, tensors: Tensors) -> dict[Any, Any]:
+        """The call with these tensors in the example's places."""
+        call = nesting.rebuilt(
+            named(self._arguments),
+            lambda name, leaf: tensors[self._names[name]] if name in self._names else leaf,
         )
+        return dict(zip(self._arguments, call.values(), strict=True))
 
     def run(self, tensors: Tensors) -> tuple[Tensors, dict[str, Any]]:
         """The tensors that the module returns, and the other values inside the objects that it returns."""
-        results = calls.call(self.model, self.arguments(tensors))
+        results = calls.call(self.model, self.placed(tensors))
         leaves = nesting.leaves(results)
         found = {name: each for name, each in leaves.items() if nesting.is_tensor(each)}
         outer = {name: each for name, each in flatten(results).items() if each is not None}

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tensorway._compare.calls import fresh, named
 from tensorway._export.axes import Dimensions
-from tensorway._export.example import Example, named
+from tensorway._export.example import Example
 from tensorway._files.atomic import staged
 from tensorway.core import frameworks
 from tensorway.core.errors import ExportError, FileError
@@ -19,7 +20,7 @@ from tensorway.core.models.trace import Trace
 def write(example: Example, dimensions: Dimensions, opset: int | None, path: Path) -> Trace:
     # PyTorch 2.13 takes a length of 1 for a constant.
     traced = example.resized(dimensions.at({symbol: 2 for symbol, n in dimensions.free.items() if n == 1}))
-    feeds = example.model._signature.feeds(example.arguments(traced), {})
+    feeds = example.model._signature.feeds(fresh(example.placed(traced)), {})
     tensors = zip(example.tensors, nesting.tensors(named(feeds)).values(), strict=True)
     inputs = {name: (tensor, dimensions.of(name)) for name, tensor in tensors}
     return example.model._runner.export_onnx(feeds, inputs, dimensions.outputs, opset, str(path))

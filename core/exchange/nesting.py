@@ -15,7 +15,7 @@ from tensorway.core import _native
 from tensorway.core.errors import ArgumentError
 from tensorway.core.exchange import containers
 
-_PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
+PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
 
 
 def is_tensor(leaf: object) -> bool:
@@ -49,7 +49,10 @@ def tensors(value: object) -> dict[str, Any]:
 
 
 def rebuilt(value: Any, change: Callable[[str, Any], Any]) -> Any:
-    """New containers and objects like the value's, around `change(name, leaf)` for each leaf."""
+    """New containers and objects like the value's, around `change(name, leaf)` for each leaf.
+
+    State that has no name, such as a random generator's, stays shared with the value.
+    """
     twins: dict[int, Any] = {}
 
     def visit(item: Any, name: str, depth: int) -> Any:
@@ -57,7 +60,7 @@ def rebuilt(value: Any, change: Callable[[str, Any], Any]) -> Any:
             return twins[id(item)]
         children = _children(item, depth)
         if children is None:
-            return change(name, copy.copy(item) if isinstance(item, set | bytearray) else item)
+            return change(name, item)
         is_object = not _native.is_container(item) and not isinstance(item, deque)
         if is_object:  # before its attributes, which may refer back to it
             twins[id(item)] = copy.copy(item)
@@ -97,7 +100,7 @@ def _labelled(item: Any, children: dict[Any, Any] | list[Any]) -> Iterable[tuple
 def _children(value: Any, depth: int) -> dict[Any, Any] | list[Any] | None:
     """None for what is kept whole."""
     kind = type(value)
-    if kind in _PLAIN or _native.is_tensor(value):
+    if kind in PLAIN or _native.is_tensor(value):
         return None
     if depth > _native.MAX_DEPTH:
         raise ArgumentError(

@@ -6,20 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tensorway.core.exchange import nesting
-
 Arguments = dict[Any, Any]
 """A call's arguments by name, less those that equal their defaults. Those in `*args` go by position."""
 
 Forward = Callable[[Arguments], Any]
-
-
-def fresh(arguments: Arguments) -> Arguments:
-    """A copy for one call, which the module may change."""
-    copied: Arguments = nesting.rebuilt(
-        arguments, lambda _, leaf: leaf.clone() if nesting.is_tensor(leaf) else leaf
-    )
-    return copied
 
 
 class Workshop(Protocol):
@@ -47,5 +37,7 @@ class Workshop(Protocol):
 class Plan:
     forwards: Mapping[str, Forward]
     """The new `forward` of the module, under "", and of any of its parts, under their paths."""
-    trial: Callable[[Any], Any]
+    trial: Callable[[Any, Arguments], Any]
     """Uses a module as its callers will. The stand-in must give the original's results."""
+    arguments: Arguments
+    """For the trial, in which the original gets a copy."""

@@ -101,6 +101,10 @@ def test_a_part_is_swapped_in_saved_and_loaded_without_an_export(monkeypatch):
     for runtime in ("ort", "openvino"):
         parent[0] = tw.bridge(table, torch.tensor([[4, 5, 6]]), runtime, "table")
         torch.testing.assert_close(copy.deepcopy(parent)(x), expected)
+        for index in (9, -1):
+            for ids in (torch.tensor([[0, index]]), torch.tensor([[0] * 99 + [index]]), [[index]]):
+                with pytest.raises(tw.InputError, match=f"'input' holds the index {index}, .* 0 to 8"):
+                    parent[0](ids)
     table.weight.data[7] += 1  # which no example reads
     with pytest.raises(tw.FileError, match="other weights"):
         tw.bridge(table, x, path="table")
@@ -110,6 +114,7 @@ class Times(nn.Module):
     def __init__(self):
         super().__init__()
         self.weight = nn.Parameter(torch.tensor([2.0, 3.0]))
+        self.window = 100
 
     def forward(self, x, flag=False):
         return x * self.weight
@@ -143,6 +148,8 @@ def test_a_saved_bridge_that_does_not_fit_is_refused_and_left(stored):
     refused("differs in 'flag'", flag=True)
     refused("axis 1 of 'x' fixed", dynamic_axes={1: "width"})
     refused("other results", Changed())
+    (narrow := Times()).window = 50  # which the example would not show
+    refused("exported with window=100, and the module has 50", narrow)
     for text, words in (
         (json.dumps(manifest | {"format": 2}), "format 2"),
         ("{", "damaged"),
@@ -175,10 +182,58 @@ def test_what_cannot_be_bridged_is_refused_before_any_export():
             return x + len(seen)
 
     seen = []
-    with pytest.raises(tw.ExportError, match="adds to its argument 'seen'"):
+    with pytest.raises(tw.ExportError, match="changes its argument 'seen'"):
         tw.bridge(Appending(), (torch.ones(2), seen))
     assert seen == []
     with pytest.raises(tw.ArgumentError, match=r"takes a torch\.nn\.Module"):
         tw.bridge(torch.relu, torch.ones(2))
     with pytest.raises(tw.ArgumentError, match="one that runs ONNX"):
         tw.bridge(nn.ReLU(), torch.ones(2), "torch")
+
+
+class Step(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def forward(self, x, state):
+        self.change(x, state)
+        return x * 2, state["h"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, state: state.update(h=state["h"] + x),
+        lambda x, state: state["h"].add_(x),
+        lambda x, state: state.update(steps=state["steps"] + 1),
+    ],
+)
+def test_a_module_that_keeps_its_state_in_an_argument_is_refused(change):
+    state = {"h": torch.zeros(2), "steps": 0}
+    with pytest.raises(tw.ExportError, match="changes its argument 'state'"):
+        tw.bridge(Step(change), (torch.ones(2), state))
+    assert (state["h"].tolist(), state["steps"]) == ([0, 0], 0)
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+def test_the_original_is_as_it_was_and_a_length_that_it_refuses_is_refused():
+    class Watched(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+            self.shapes, self.maps = [], [torch.ones(1, requires_grad=True) * 2]
+
+        def forward(self, x, activation):
+            assert x.shape[0] <= 5
+            self.calls += 1
+            self.rank = x.ndim
+            self.shapes.append(x.shape[1])
+            return activation(x)
+
+    original, activation = Watched(), nn.ReLU()
+    fast = tw.bridge(original, (torch.ones(2, 3), activation), dynamic_axes={0: "n"})
+    assert (original.calls.item(), original.shapes, hasattr(original, "rank")) == (0, [], False)
+    assert fast(-torch.ones(5, 3), activation).sum() == 0
+    with pytest.raises(tw.InputError, match="holds up to 5"):
+        fast(torch.ones(6, 3), activation)

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import logging
+import multiprocessing
 import threading
 
 import numpy as np
@@ -53,6 +54,7 @@ def local(seen):
     made = Local(seen)
     made.me, made.hook, made.lock, made.log = made, lambda: 0, threading.Lock(), logging.getLogger("x")
     made.others = torch.eye(2).to_sparse(), np.array([{}]), torch.float16, torch.device("cpu"), bytearray(2)
+    made.between_processes = multiprocessing.Lock()
     return made
 
 

@@ -166,10 +166,10 @@ def test_a_model_whose_file_was_overwritten_is_not_compared_with_itself(opened, 
 
     save(2)
     loaded = opened("m.onnx")
-    save(2)
     assert len(tw.compare(loaded, "m.onnx", layers=True).notes) == 1  # about the random inputs
-    save(2.000001)
-    assert "If it was overwritten" in str(tw.compare(loaded, "m.onnx", layers=True))
+    if opened is onnxruntime.InferenceSession:  # which does not know when it read its file
+        save(2.000001)
+        assert "If it was overwritten" in str(tw.compare(loaded, "m.onnx", layers=True))
     save(5)
     assert not tw.compare(loaded, "m.onnx").ok
     with pytest.raises(tw.ModelError, match=r"the reference: .*m\.onnx.*no longer the model that was loaded"):
@@ -177,3 +177,18 @@ def test_a_model_whose_file_was_overwritten_is_not_compared_with_itself(opened, 
     os.remove("m.onnx")
     with pytest.raises(tw.ModelError, match=r"the candidate: .*no longer the model that was loaded"):
         tw.compare(chain(("Mul", "y", 6)), loaded, layers=True)
+
+
+@pytest.mark.parametrize("runtime", ["ort", "openvino"])
+def test_a_new_file_with_the_same_results_is_noticed_and_a_new_folder_is_no_matter(runtime):
+    first = chain(("Mul", "a", 2), ("Mul", "y", 4))
+    onnx.save(first, "m.onnx")
+    os.utime("m.onnx", (1, 1))  # a file system's clock may not tick between two saves
+    loaded = tw.Model("m.onnx", runtime)
+    os.mkdir("other")
+    os.chdir("other")
+    assert [each.ok for each in tw.compare(loaded, first, layers=True).layers] == [True, True]
+    onnx.save(chain(("Mul", "a", 4), ("Mul", "y", 2)), "../m.onnx")
+    assert tw.compare(loaded, "../m.onnx").ok
+    with pytest.raises(tw.ModelError, match="no longer the model that was loaded: it has changed"):
+        tw.compare(loaded, "../m.onnx", layers=True)

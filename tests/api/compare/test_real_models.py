@@ -1,7 +1,9 @@
 """MiniLM and ResNet-50, exported and compared layer by layer."""
 
+import io
 import runpy
-from pathlib import Path
+import shutil
+from contextlib import redirect_stdout
 
 import numpy as np
 import onnx
@@ -52,23 +54,48 @@ def minilm():
     from transformers import AutoModel, AutoTokenizer
 
     tokens = AutoTokenizer.from_pretrained(MINILM)(TEXTS, padding=True, return_tensors="pt")
-    return AutoModel.from_pretrained(MINILM), tokens, {0: "batch", 1: "tokens"}
+    return AutoModel.from_pretrained(MINILM), tokens
 
 
-def resnet():
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    """The folder in which the example ran, and what it printed. Its export serves MiniLM's other tests."""
+    folder, export = tmp_path_factory.mktemp("example"), tw.export_onnx
+
+    def export_and_keep(module, inputs, path, **settings):
+        report = export(module, inputs, path, **settings)
+        shutil.copy(path, "model.onnx")
+        return report
+
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as printed:
+        patch.chdir(folder)
+        patch.setattr(tw, "export_onnx", export_and_keep)
+        runpy.run_path(str(ROOT / "examples/find_divergence.py"), run_name="__main__")
+    yield folder, printed.getvalue()
+    (folder / "model.onnx").unlink()
+
+
+@pytest.fixture(scope="module")
+def exported_minilm(example):
+    module, tokens = minilm()
+    return module, example[0] / "model.onnx", tokens, FAULTS["minilm"]
+
+
+@pytest.fixture(scope="module")
+def exported_resnet(tmp_path_factory):
     from transformers import AutoModelForImageClassification
 
+    module = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     pixels = torch.rand(1, 3, 224, 224, generator=torch.Generator().manual_seed(0))
-    return AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), pixels, {0: "batch"}
-
-
-@pytest.fixture(scope="module", params=[minilm, resnet])
-def exported(request, tmp_path_factory):
-    module, inputs, axes = request.param()
     path = tmp_path_factory.mktemp("export") / "model.onnx"
-    tw.export_onnx(module, inputs, path, dynamic_axes=axes)
-    yield module, path, inputs, FAULTS[request.param.__name__]
+    tw.export_onnx(module, pixels, path, dynamic_axes={0: "batch"})
+    yield module, path, pixels, FAULTS["resnet"]
     path.unlink()
+
+
+@pytest.fixture(params=FAULTS)
+def exported(request):
+    return request.getfixturevalue(f"exported_{request.param}")
 
 
 def test_every_layer_with_weights_is_compared_and_none_diverges(exported):
@@ -87,10 +114,9 @@ def test_a_fault_of_one_percent_is_named(exported, which):
     assert report.first_divergence.name == faults[which]
 
 
-@pytest.mark.parametrize("exported", [resnet], indirect=True)
-def test_excluding_the_top_five_of_resnet_beats_excluding_its_first_five_convolutions(exported):
+def test_excluding_the_top_five_of_resnet_beats_excluding_its_first_five_convolutions(exported_resnet):
     images = np.random.default_rng(0).standard_normal((7, 3, 224, 224), np.float32)
-    path = exported[1]
+    path = exported_resnet[1]
     exact = tw.Model(path, options={"intra_op_num_threads": 1})
 
     class Reader(quantization.CalibrationDataReader):
@@ -119,7 +145,7 @@ def test_excluding_the_top_five_of_resnet_beats_excluding_its_first_five_convolu
 
 
 def test_a_published_export_matches_its_module():
-    module, tokens, _ = minilm()
+    module, tokens = minilm()
     path = hf_hub_download(MINILM_ONNX, "onnx/model.onnx")
     report = tw.compare(module, path, tokens, layers=True, outputs="last_hidden_state")
     assert report.ok
@@ -150,7 +176,7 @@ def test_the_ranking_of_a_quantized_model_starts_where_rounding_does_and_finds_a
     )
 
 
-def test_the_example_finds_its_planted_fault(capsys):
-    runpy.run_path(str(ROOT / "examples/find_divergence.py"), run_name="__main__")
-    assert "First divergence: encoder.layer.3.output.LayerNorm" in capsys.readouterr().out
-    assert "<svg" in Path("divergence.html").read_text("utf-8")
+def test_the_example_finds_its_planted_fault(example):
+    folder, printed = example
+    assert "First divergence: encoder.layer.3.output.LayerNorm" in printed
+    assert "<svg" in (folder / "divergence.html").read_text("utf-8")

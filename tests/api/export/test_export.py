@@ -10,7 +10,8 @@ from torch import nn
 
 import tensorway as tw
 
-from support.command import as_json, refusal, tensorway
+from support.command import refusal, tensorway
+from support.exporting import as_json_here
 from support.networks import image, network
 
 
@@ -68,17 +69,15 @@ class Function(nn.Module):
         return self.function(*args)
 
 
-def test_an_input_may_be_returned_written_to_or_left_unused():
-    module = Function(lambda a, b, unused: (a, b.relu_(), *[a + 1] * 2, torch.ones(2)))
+def test_an_input_may_be_returned_written_to_or_unused_and_an_output_named_as_a_value_inside():
+    module = Function(
+        lambda a, b, unused: {"all": (a, b.relu_(), *[a + 1] * 2, torch.ones(2)), "relu": a.relu().tanh()}
+    )
     inputs = (torch.ones(2), -torch.ones(2), torch.ones(1))
     assert tw.export_onnx(module, inputs, "m.onnx").ok
     assert inputs[1].tolist() == [-1, -1]
+    assert list(signature("m.onnx"))[-1] == "relu"
     assert tw.compare(module, "m.onnx", inputs).ok
-
-
-def test_an_output_may_have_the_name_of_a_value_inside():
-    assert tw.export_onnx(Function(lambda x: {"relu": x.relu().tanh()}), torch.ones(2), "m.onnx").ok
-    assert list(signature("m.onnx")) == ["input_0", "relu"]
 
 
 def test_two_names_for_axes_that_must_match_are_refused():
@@ -138,12 +137,6 @@ def test_a_failed_check_names_the_layer():
     assert caught.value.report.first_divergence.name == "1"
     assert os.listdir() == ["m.rejected.onnx"]
     assert str(caught.value).endswith("The rejected export is 'm.rejected.onnx'.")
-
-
-def test_a_program_is_checked_along_its_own_dynamic_axes():
-    program = torch.export.export(network(), (image(),), dynamic_shapes=({0: torch.export.Dim("n")},))
-    (note,) = tw.export_onnx(program, image(), "m.onnx").notes
-    assert note.endswith("=4 and 1.")
 
 
 @pytest.mark.parametrize(
@@ -257,9 +250,26 @@ def test_a_cache_of_any_class_is_exported_by_its_prefix_and_left_untouched():
     torch.testing.assert_close(layers, before)
 
     other = attending(3, 1, 5)
+    for sides in ((Attend(), "m.onnx"), ("m.onnx", Attend())):
+        compared = tw.compare(*sides, other, layers=True)
+        assert (compared.ok, len(compared.outputs)) == (True, 3)
     y, memory = tw.Model("m.onnx")(**other)
     expected = Attend()(**other)
     torch.testing.assert_close((y, memory["layers"]), (expected["y"], expected["memory"].layers))
+
+
+def test_state_that_has_no_name_is_left_untouched_too():
+    class Tagged(dict):
+        pass
+
+    def spoil(x, tagged, generator):
+        tagged.seen.append(generator.random())
+        return x + 1
+
+    tagged, generator = Tagged(), np.random.default_rng(0)
+    tagged.seen = []
+    tw.export_onnx(Function(spoil), (torch.ones(2), tagged, generator), "m.onnx")
+    assert (tagged.seen, generator.random()) == ([], np.random.default_rng(0).random())
 
 
 def test_examples_show_which_axes_are_dynamic_and_how_they_relate():
@@ -329,7 +339,7 @@ def test_torchscript_is_refused_by_name():
             tw.export_onnx(module, torch.ones(2), "m.onnx")
 
 
-def test_the_command_exports_a_trusted_program():
+def test_the_command_exports_a_trusted_program_and_checks_its_own_dynamic_axes():
     shapes = ({0: torch.export.Dim("n")},)
     torch.export.save(
         torch.export.export(nn.Linear(3, 2), (torch.ones(2, 3),), dynamic_shapes=shapes), "m.pt2"
@@ -337,5 +347,5 @@ def test_the_command_exports_a_trusted_program():
     assert "--trusted" in refusal("convert", "m.pt2", "m.onnx")
     refused = tensorway("convert", "m.pt2", "m.onnx", "--trusted", "--dtype", "float16", code=2)
     assert "--dtype is for tensor files" in refused.stderr
-    assert as_json("convert", "m.pt2", "m.onnx", "--trusted")["notes"][0].endswith("=4 and 1.")
+    assert as_json_here("convert", "m.pt2", "m.onnx", "--trusted")["notes"][0].endswith("=4 and 1.")
     assert tw.compare(tw.Model("m.pt2", trusted=True), "m.onnx", torch.rand(5, 3)).ok

@@ -8,7 +8,8 @@ import torch
 
 import tensorway as tw
 
-from support.command import as_json, refusal, without
+from support.command import refusal, without
+from support.exporting import as_json_here
 
 
 class Scale(torch.nn.Module):
@@ -62,7 +63,7 @@ def test_another_extension_is_no_way_round_the_trust(path):
 def test_the_command_line_needs_trusted(path):
     for arguments in (["inspect", path], ["run", path], ["compare", path, path]):
         assert "--trusted" in refusal(*arguments, before=without("torch"))
-    assert [each["name"] for each in as_json("inspect", path, "--trusted")["inputs"]] == ["x", "by"]
-    assert as_json("compare", path, path, "--trusted")["ok"]
+    assert [each["name"] for each in as_json_here("inspect", path, "--trusted")["inputs"]] == ["x", "by"]
+    assert as_json_here("compare", path, path, "--trusted")["ok"]
     path.write_bytes(path.read_bytes()[:900])
     assert "truncated" in refusal("run", path, "--trusted")

@@ -90,6 +90,7 @@ def test_a_direct_call_gives_every_position_and_grows_the_callers_cache_uncopied
         ),
         ({"cache_implementation": "static"}, "'cache'.* not a .*StaticCache"),
         ({"input_ids": None, "inputs_embeds": torch.ones(1, 3, 8)}, "lacks the argument 'inputs_embeds'"),
+        ({"input_ids": torch.tensor([[5, 40]])}, "'input_ids' holds the index 40"),
     ],
 )
 def test_what_a_decoders_export_lacks_is_named(decoders, keywords, words):
@@ -110,6 +111,9 @@ def test_an_encoder_decoder_generates_the_same_tokens_and_its_encoder_serves_the
         torch.testing.assert_close(fast(**call)[name], original(**call)[name], rtol=1e-4, atol=1e-4)
     with pytest.raises(tw.InputError, match="12 positions"):
         fast.generate(**EXAMPLE, min_new_tokens=13, max_new_tokens=13)
+    for name in ("input_ids", "decoder_input_ids"):
+        with pytest.raises(tw.InputError, match=f"'{name}' holds the index 4[0-9]"):
+            fast(**call | {name: call[name] + 40})
     mixed = copy.deepcopy(original)
     mixed.model.encoder = fast.get_encoder()
     assert_same_tokens(original, mixed, padded(), MODES[:2])
@@ -120,7 +124,9 @@ def test_a_cache_of_another_kind_is_refused_by_name(transformers):
         tw.bridge(tiny(transformers, "AutoModelForCausalLM", "mamba"), EXAMPLE)
 
 
-def test_bfloat16_is_refused_before_the_export(transformers):
+def test_bfloat16_and_a_decoders_dynamic_axes_are_refused_before_the_export(transformers):
+    with pytest.raises(tw.ArgumentError, match="Leave dynamic_axes out"):
+        tw.bridge(tiny(transformers, "AutoModelForCausalLM", "gpt2"), EXAMPLE, dynamic_axes={0: "batch"})
     with pytest.raises(tw.ExportError, match=r"dtype=torch\.float32"):
         tw.bridge(tiny(transformers, "AutoModelForCausalLM", "gpt2").bfloat16(), EXAMPLE)
 
@@ -131,6 +137,7 @@ def test_export_onnx_takes_a_dynamic_cache_and_leaves_it_untouched(transformers,
     inputs = {"input_ids": ids, "attention_mask": torch.ones(1, 5, dtype=torch.long), "cache": cache}
     axes = {"input_ids": {1: "seq"}, "attention_mask": {1: "past+seq"}, "cache": {2: "past"}}
     tw.export_onnx(model, inputs, tmp_path / "m.onnx", dynamic_axes=axes)
+    assert tw.compare(model, tmp_path / "m.onnx", inputs).ok
     assert cache.get_seq_length() == 3
     logits, grown = tw.Model(tmp_path / "m.onnx")(**inputs)
     torch.testing.assert_close(logits, model(**inputs).logits)
@@ -141,8 +148,8 @@ PROMPTS = ["The capital of France is", "Once"]
 
 
 @pytest.mark.download
-def test_distilgpt2_in_the_docs_the_example_and_a_pipeline(transformers, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)  # where all but the first find the export
+def test_distilgpt2_in_the_docs_the_example_and_a_pipeline(transformers, capsys):
+    """All but the first find the export in the folder."""
     for page in ("README.md", "docs/bridge.md"):
         (code,) = re.findall(r"```py\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
         exec(code, names := {})
@@ -157,6 +164,8 @@ def test_distilgpt2_in_the_docs_the_example_and_a_pipeline(transformers, tmp_pat
         assert found == expected
         with pytest.raises(tw.InputError, match="1024 positions"):
             fast(torch.ones(1, 1025, dtype=torch.long))
+        with pytest.raises(tw.InputError, match="holds the index 50257"):
+            fast(torch.tensor([[50257]]))
     runpy.run_path(str(ROOT / "examples/generate.py"), run_name="__main__")
     assert "The same tokens as PyTorch: True" in capsys.readouterr().out
 

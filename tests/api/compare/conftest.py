@@ -1,0 +1,1 @@
+from support.exporting import operators_read_once  # noqa: F401
