@@ -5,9 +5,10 @@ from typing import Any
 from tensorway.adapters.torch.exported import load_program
 from tensorway.adapters.torch.exporting import math_attention
 from tensorway.adapters.torch.observing import Lookups, restored, same_values, settings
-from tensorway.adapters.torch.stand_ins import refuse_scripts, with_forward, without_weights
+from tensorway.adapters.torch.stand_ins import Caller, refuse_scripts, with_forward, without_weights
 
 __all__ = [
+    "Caller",
     "Lookups",
     "math_attention",
     "program_and_example",

@@ -14,17 +14,23 @@ _LOOKUPS = (torch.nn.functional.embedding, torch.nn.functional.embedding_bag)
 
 
 class Lookups(TorchFunctionMode):
-    """Finds the inputs that are indices into an embedding, whole and as they were given."""
+    """Watches embeddings, and finds the inputs that index one whole and as they were given."""
 
     def __init__(self, inputs: Mapping[str, torch.Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._inputs = {_identity(each): name for name, each in inputs.items()}
         self.rows: dict[str, int] = {}
         """By input, the size of the smallest table that it indexes."""
+        self.room: list[int] = []
+        """For each other lookup, how many rows lie above its highest index."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _LOOKUPS and (name := self._inputs.get(_identity(args[0]))) and args[0].numel():
-            self.rows[name] = min(len(args[1]), self.rows.get(name, len(args[1])))
+        if function in _LOOKUPS and args[0].numel():
+            indices, rows = args[0], len(args[1])
+            if name := self._inputs.get(_identity(indices)):
+                self.rows[name] = min(rows, self.rows.get(name, rows))
+            else:
+                self.room.append(rows - 1 - int(indices.max()))
         return function(*args, **(kwargs or {}))
 
 

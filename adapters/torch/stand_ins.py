@@ -51,6 +51,20 @@ def with_forward(
     return stand_in
 
 
+class Caller(torch.nn.Module):
+    """Runs `function(module)` on the module itself.
+
+    transformers marks the model whose layers it has hooked. It would hook them again for each twin.
+    """
+
+    def __init__(self, module: torch.nn.Module, function: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self.module, self._function = module, function
+
+    def forward(self) -> Any:
+        return self._function(self.module)
+
+
 class AbsentWeight(torch.Tensor):
     """A weight's shape, dtype and device. On the meta device it would draw a pipeline's inputs there."""
 

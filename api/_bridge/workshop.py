@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from tensorway._bridge import saved
+from tensorway._bridge import positions, saved
 from tensorway._bridge.part import Binder, Part
 from tensorway._compare import calls
 from tensorway._compare.calls import named
@@ -37,8 +37,8 @@ class Workshop:
 
     def run(self, module: Any, function: Callable[[Any], Any]) -> Any:
         results = []  # Model would turn the result into its own Outputs
-        stand_in = frameworks.bridge("torch").with_forward(module, lambda it: results.append(function(it)))
-        calls.call(Model(stand_in, device=self._device), {})
+        caller = frameworks.bridge("torch").Caller(module, lambda it: results.append(function(it)))
+        calls.call(Model(caller, device=self._device), {})
         return results[0]
 
     def export(
@@ -147,7 +147,10 @@ class ExportingWorkshop(Workshop):
                 raise ExportError(
                     f"the result's {some(sorted(check.varying))} depends on the inputs, and is not a tensor."
                 )
-        return check.limits(trace), notes
+        limits = check.limits(trace)
+        for symbol, limit in positions.limits(example, dimensions).items():
+            limits[symbol] = min(limit, limits.get(symbol, limit))
+        return limits, notes
 
 
 def _guesses(example: Example) -> list[Dimensions]:

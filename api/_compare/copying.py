@@ -66,6 +66,14 @@ def _tensor(leaf: Any, device: Device | None, is_hidden: bool = False) -> Any:
     return _native.hand_off(leaf, TENSORS, device=device)
 
 
+def _set_attributes(target: object, state: Any) -> None:
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    if attributes:
+        vars(target).update(attributes)
+    for name, value in slots.items():
+        object.__setattr__(target, name, value)
+
+
 class _Copier(pickle.Pickler):
     """A deep copy that treats tensors itself, which `copy.deepcopy` has no hook for.
 
@@ -100,6 +108,13 @@ class _Copier(pickle.Pickler):
         if id(obj) not in self._aside and (twin := self._twin(obj)) is not None:
             self._aside[id(obj)] = obj, twin
         return id(obj) if id(obj) in self._aside else None
+
+    def reducer_override(self, obj: Any) -> Any:
+        """pickle would ask a proxy's `__getattr__` for `__setstate__` before the proxy has its target."""
+        if not hasattr(type(obj), "__getattr__") or hasattr(type(obj), "__setstate__"):
+            return NotImplemented
+        parts = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return (*parts, _set_attributes) if len(parts) == 5 else parts
 
     def _twin(self, value: Any) -> Any:
         """None leaves it to the pickle."""

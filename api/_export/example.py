@@ -75,7 +75,7 @@ class Example:
         results = calls.call(self.model, self.placed(tensors))
         leaves = nesting.leaves(results)
         found = {name: each for name, each in leaves.items() if nesting.is_tensor(each)}
-        outer = {name: each for name, each in flatten(results).items() if each is not None}
+        outer = {name: each for name, each in flatten(results).items() if not _is_nothing(each)}
         if others := [name for name, each in outer.items() if not nesting.tensors(each)]:
             raise ExportError(
                 f"ONNX outputs are tensors, and the model's {some(others)} is not. Return tensors only."
@@ -117,6 +117,11 @@ class Example:
             if not same:
                 raise ArgumentError(f"{name!r} has another dtype, rank or constant value in another example")
         return given
+
+
+def _is_nothing(result: object) -> bool:
+    """GPT-2's cross-attentions are an empty tuple."""
+    return result is None or (isinstance(result, list | tuple) and not result)
 
 
 def _names(kind: str, given: Sequence[str] | None, defaults: list[str]) -> list[str]:

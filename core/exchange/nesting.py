@@ -120,7 +120,7 @@ def _children(value: Any, depth: int) -> dict[Any, Any] | list[Any] | None:
     try:
         if copy.copy(value) is value:  # as a logger is
             return None
-    except TypeError:  # a file, a session
+    except (TypeError, RuntimeError):  # a file, a session, a lock
         return None
     state: Any = object.__getstate__(value)
     attributes, slots = state if isinstance(state, tuple) else (state, None)

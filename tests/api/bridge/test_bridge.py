@@ -30,7 +30,7 @@ class Scorer(nn.Module):
 
     def forward(self, x, extra, power=1, mask=None, *, negate=False):
         y = self.drop(self.head(x + extra["shift"])) ** power
-        return Scores(y.argmax(-1), {"all": [-y if negate else y], "none": None})
+        return Scores(y.argmax(-1), {"all": [-y if negate else y], "none": None, "empty": ()})
 
     def label(self, x):
         return [self.labels[each] for each in self(x, {"shift": x}, 3).best[:, 0]]

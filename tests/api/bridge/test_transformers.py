@@ -5,6 +5,7 @@ import gc
 import re
 import runpy
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -98,12 +99,14 @@ def test_what_a_decoders_export_lacks_is_named(decoders, keywords, words):
         decoders[1].generate(**EXAMPLE | keywords, max_new_tokens=2)
 
 
-def test_an_encoder_decoder_generates_the_same_tokens_and_its_encoder_serves_the_original(transformers):
+def test_an_encoder_decoder_generates_the_same_tokens_and_its_encoder_serves_the_original(
+    transformers, monkeypatch
+):
     sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
     original = tiny(
         transformers, "AutoModelForSeq2SeqLM", "bart", **sizes, init_std=0.5, max_position_embeddings=12
     )
-    fast = tw.bridge(original, EXAMPLE)
+    fast = tw.bridge(original, EXAMPLE, path="bart")
     assert_same_tokens(original, fast, padded())
     assert_same_tokens(original, fast, EXAMPLE, MODES[:1])
     call = padded() | {"decoder_input_ids": padded()["input_ids"][:, 3:]}
@@ -111,12 +114,54 @@ def test_an_encoder_decoder_generates_the_same_tokens_and_its_encoder_serves_the
         torch.testing.assert_close(fast(**call)[name], original(**call)[name], rtol=1e-4, atol=1e-4)
     with pytest.raises(tw.InputError, match="12 positions"):
         fast.generate(**EXAMPLE, min_new_tokens=13, max_new_tokens=13)
+    assert fast.get_encoder()(torch.ones(1, 12, dtype=torch.long))[0].shape == (1, 12, 8)
+    with pytest.raises(tw.InputError, match=r"'input_ids' has length 13 .* up to 12"):
+        fast.generate(torch.ones(1, 13, dtype=torch.long), max_new_tokens=1)
     for name in ("input_ids", "decoder_input_ids"):
         with pytest.raises(tw.InputError, match=f"'{name}' holds the index 4[0-9]"):
             fast(**call | {name: call[name] + 40})
+    monkeypatch.delattr(torch.onnx, "export")
+    assert_same_tokens(original, tw.bridge(original, padded(), path="bart"), padded(), MODES[:1])
     mixed = copy.deepcopy(original)
     mixed.model.encoder = fast.get_encoder()
     assert_same_tokens(original, mixed, padded(), MODES[:2])
+
+
+def test_a_source_mask_that_the_example_lacked_is_not_dropped(transformers, monkeypatch):
+    """Each graph is its module here, behind a real Part's check of the arguments, to spare three exports."""
+
+    class Unexported:
+        def __init__(self, example):
+            self.example = example
+            self.inputs = [SimpleNamespace(name=name, shape=None) for name in example.tensors]
+
+        def __call__(self, **feeds):
+            tensors = {name: torch.as_tensor(each) for name, each in feeds.items()}
+            results = tw.convert(self.example.run(tensors)[0], "torch")
+            return SimpleNamespace(values=lambda: list(results.values()))
+
+    def provide(workshop, name, file, example, *others):
+        workshop.records[name] = {"limits": {}, "notes": []}
+        return Unexported(example)
+
+    monkeypatch.setattr("tensorway._bridge.workshop.ExportingWorkshop._provide", provide)
+    original, ids = tiny(transformers, "AutoModelForSeq2SeqLM", "t5", d_ff=8, d_kv=4), EXAMPLE["input_ids"]
+    fast = tw.bridge(original, EXAMPLE, dynamic_axes={0: "batch", 1: "tokens"})
+    call = {"encoder_outputs": original.get_encoder()(ids), "decoder_input_ids": ids}
+    torch.testing.assert_close(fast(**call).logits, original(**call).logits)
+    with pytest.raises(tw.InputError, match="lacks the argument 'attention_mask'"):
+        fast(**call, attention_mask=torch.tensor([[1, 1, 0]]))
+
+
+def test_an_encoder_gives_each_hidden_state_once_and_so_does_the_original_afterwards(transformers):
+    original = tiny(transformers, "AutoModel", "bert", intermediate_size=8)
+    call = EXAMPLE | {"output_hidden_states": True}
+    expected = copy.deepcopy(original)(**call).hidden_states
+    fast = tw.bridge(original, call, "openvino")
+    for model in (fast, original):
+        torch.testing.assert_close(model(**call).hidden_states, expected, rtol=1e-4, atol=1e-4)
+    with pytest.raises(tw.InputError, match="'input_ids' holds the index 40"):
+        fast(**call | {"input_ids": torch.tensor([[5, 40]])})
 
 
 def test_a_cache_of_another_kind_is_refused_by_name(transformers):

@@ -42,6 +42,14 @@ class Tagged(dict):
     __init__ = Plain.__init__
 
 
+class Proxy:
+    def __init__(self, seen):
+        self.target = Plain(seen)
+
+    def __getattr__(self, name):
+        return getattr(self.target, name)
+
+
 @dataclasses.dataclass
 class Record:
     seen: object
@@ -58,7 +66,7 @@ def local(seen):
     return made
 
 
-@pytest.mark.parametrize("holder", [Plain, Slotted, Tagged, Record, local])
+@pytest.mark.parametrize("holder", [Plain, Slotted, Tagged, Proxy, Record, local])
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_an_object_of_any_class_is_left_untouched(holder, wrapped):
     def grow(x, state):
