@@ -124,7 +124,8 @@ def _stored(source: object, notes: list[str]) -> tuple[Values, bool]:
     if not isinstance(source, Contents):
         return _at_hand(calls.arrays(source, notes)), not _native.is_container(source)
     if source.left_out:
-        notes.append(f"Not tensors, and so not compared: {some(source.left_out)}.")
+        kind = "readable as tensors" if source.skipped else "tensors"
+        notes.append(f"Not {kind}, and so not compared: {source.described(source.left_out)}.")
     entries = source.entries
     return {
         name: partial(lambda n: as_array(n, entries[n].read()), name) for name in entries
