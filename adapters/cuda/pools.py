@@ -45,10 +45,11 @@ def _pool(index: int) -> Any:
 
 
 class _Block(Allocation):
-    __slots__ = ("buffer", "process", "reaper", "stream")
+    __slots__ = ("buffer", "process", "reaper", "stream", "was_held")
 
-    def __init__(self, buffer: Any, stream: Stream, reaper: Reaper | None) -> None:
-        self.buffer, self.stream, self.reaper, self.process = buffer, stream, reaper, os.getpid()
+    def __init__(self, buffer: Any, stream: Stream, reaper: Reaper, was_held: bool = False) -> None:
+        self.buffer, self.stream, self.reaper, self.was_held = buffer, stream, reaper, was_held
+        self.process = os.getpid()
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if is_finalizing() or os.getpid() != self.process:
@@ -56,8 +57,8 @@ class _Block(Allocation):
         with suppress(TensorwayError):
             stream = self.stream
             # Without a pool a free may wait for the device, and in a capture it would join the graph.
-            if self.reaper and (_pool(stream.device.index) is None or is_capturing(stream)):
-                return self.reaper.hold(_Block(self.buffer, stream, None), lambda: [stream])
+            if (_pool(stream.device.index) is None and not self.was_held) or is_capturing(stream):
+                return self.reaper.hold(_Block(self.buffer, stream, self.reaper, True), lambda: [stream])
             with context(stream.device.index), beside_captures():
                 self.buffer.close(core_stream(stream))
 

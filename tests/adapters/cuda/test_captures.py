@@ -3,7 +3,7 @@
 import sys
 import threading
 import types
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import pytest
@@ -111,3 +111,21 @@ def test_no_error_counts_as_finished_work(function, monkeypatch):
         loan.drop()
         assert not loan.released.wait(0.1)
     assert loan.released.wait(10)
+
+
+def test_memory_that_waited_out_one_capture_is_not_freed_into_the_next(driver):
+    machine, stream = gpu.simulated_machine(), gpu.Stream()
+    tensor = tw.from_dlpack(tw.zeros(SIZE, "uint8", device="cuda"), stream=stream)
+    dropped = tensor.clone()
+    address = dropped.address
+    with gpu.capturing(stream.ptr):
+        del dropped
+    with ExitStack() as pause:
+        pause.enter_context(gpu.paused(stream.ptr))
+        driver.reaper.catch_up()
+        with gpu.capturing(stream.ptr):
+            pause.close()
+            driver.reaper.drain()
+    for _ in range(2):
+        driver.reaper.drain()
+    assert address not in machine.blocks
