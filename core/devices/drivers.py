@@ -114,6 +114,8 @@ def _load(family: str) -> Driver | str:
         return str(error).rstrip(".")
     except TensorwayError:
         raise
+    except ImportError as error:  # a framework may bring some of the extra's packages, and not the rest
+        return f"a package cannot be imported ({gist(error)}). Install the extra: tensorway[{family}]"
     except Exception as error:  # a broken install must not stop a framework from carrying data
         return f"the packages of tensorway[{family}] are broken ({type(error).__name__}: {gist(error)})"
 

@@ -45,3 +45,15 @@ def test_a_broken_install_is_named(tmp_path):
     assert "tensorway[cuda] are broken (AttributeError: mismatched releases)" in run_python(
         code, cwd=tmp_path
     )
+
+
+def test_the_bindings_that_pytorch_brings_lead_to_the_extra():
+    code = """
+        import sys, tensorway as tw
+        sys.modules["cuda.core"] = None
+        try:
+            tw.zeros(2, device="cuda")
+        except tw.DeviceError as error:
+            print(error)
+    """
+    assert run_python(code).endswith("Install the extra: tensorway[cuda]")
