@@ -244,13 +244,11 @@ def _is_opaque(where: Device) -> bool:
 
 
 def narrowed(raw: View, owner: object) -> View:
-    """The same bytes on a Storage that is just those bytes. `owner` must keep them alive."""
-    where = device.to_dlpack(raw.device)
-    if not _is_opaque(raw.device):
-        return _native.whole(_native.borrow_storage(raw.address, raw.size, where, raw.readonly, owner))
-    offset = raw.address - raw.buffer.address  # such a Storage must start at the handle
-    storage = _native.borrow_storage(raw.buffer.address, offset + raw.size, where, raw.readonly, owner)
-    return _native.as_strided(_native.whole(storage), [raw.size], dtypes.uint8, offset=offset)
+    """The same bytes on a Storage that is just those bytes. `owner` must keep them alive.
+
+    A Storage on an opaque handle must start at the handle, so it stays whole.
+    """
+    return _native.with_owner(raw, owner, None if _is_opaque(raw.device) else raw.size)
 
 
 def allocate(

@@ -42,3 +42,9 @@ def test_a_convolution_on_the_device_matches_its_copy_on_the_host():
     there.cuda().load_state_dict(here.state_dict())
     assert tw.compare(here, there, torch.randn(8, 64, 32, 32, device="cuda")).ok
     assert torch.backends.cudnn.allow_tf32
+
+
+def test_a_module_on_the_device_is_exported_and_checked(tmp_path):
+    gpu.Torch()
+    module, example = torch.nn.Conv2d(64, 64, 3).cuda().eval(), torch.randn(2, 64, 16, 16, device="cuda")
+    assert tw.export_onnx(module, example, tmp_path / "model.onnx").ok

@@ -3,12 +3,14 @@
 import gc
 import threading
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
 import tensorway as tw
+from tensorway.core import _native
 from tensorway.core.devices import streams
 
 from support import ROOT, capsules, gpu, run_python
@@ -312,6 +314,39 @@ def test_a_source_is_kept_when_it_is_used_under_another_stream_than_it_was_made_
     gpu.finish(1)
     assert (gpu.read(seen.address, SIZE, handle) == 1).all()
     seen.free()
+
+
+@pytest.mark.parametrize("is_pytorchs", [True, False])
+def test_pytorch_is_trusted_to_keep_only_its_own_memory(is_pytorchs, monkeypatch):
+    """Its allocator accepts record_stream for memory that it does not own, and does nothing."""
+    import torch
+
+    from tensorway.adapters.torch.streams import tracked
+
+    memory, side, released = gpu.Memory(SIZE), gpu.Stream(), threading.Event()
+    current = SimpleNamespace(cuda_stream=side.ptr, stream_id=3)
+    twin = torch.ones(1) if is_pytorchs else torch.from_dlpack(np.ones(1))
+    value = SimpleNamespace(untyped_storage=twin.untyped_storage, record_stream=lambda _: None)
+    storage = _native.borrow_storage(memory.address, SIZE, (2, 0), False, None, released.set)
+    with monkeypatch.context() as patched:
+        patched.setattr(torch.cuda, "current_stream", lambda _: current)
+        tensor = tracked(_native.to_tensor(_native.whole(storage)), value)
+    tensor.clone()  # starts the pool
+    with gpu.paused(side.ptr):
+        tensor.clone()
+        del tensor, storage
+        assert released.wait(0.05) == is_pytorchs
+    assert released.wait(10)
+    memory.free()
+
+
+def test_part_of_a_tensor_that_is_taken_as_a_buffer_keeps_its_stream():
+    stream = gpu.Stream()
+    whole = tw.from_dlpack(tw.zeros(2 * SIZE, "uint8", device="cuda"), stream=stream)
+    gpu.stall(stream.ptr)
+    gpu.fill(whole.address, 7, 2 * SIZE, stream.ptr)
+    part = tw.Tensor.from_buffer(INFO, whole[SIZE:])
+    assert (part.stream, part.buffer.size, set(part.to_host().tolist())) == (stream.ptr, SIZE, {7})
 
 
 def test_a_borrowed_stream_may_be_destroyed_once_its_user_is_gone(framework):

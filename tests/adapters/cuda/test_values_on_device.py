@@ -1,5 +1,7 @@
 """Bools of any byte, frames whose planes lie apart, `like=`, and exports that a producer wants back."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -129,6 +131,18 @@ def test_an_export_is_released_before_a_read_returns(read, flags, driver, monkey
     result = READS[read](producer)
     is_shared = not flags and read == "copy for a framework that writes"
     assert (producer.exports, producer.releases) == (1, 0 if is_shared else 1)
+    assert tw.as_tensor(result).to_host().tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("read", READS)
+def test_jaxs_backend_releases_its_export_before_a_read_returns(read, driver, monkeypatch):
+    from tensorway.adapters.jax.backend import _borrow_from_device
+
+    memory, held = there(np.ones(4, np.float32)), []
+    shard = Producer(np.empty(4, np.float32), device=(2, 0), data=memory.address)
+    monkeypatch.setattr(driver, "hold", lambda *arguments: held.append(arguments))
+    result = READS[read](_borrow_from_device(SimpleNamespace(addressable_data=lambda _: shard), tw.float32))
+    assert (shard.streams, shard.releases) == ([1], 1)
     assert tw.as_tensor(result).to_host().tolist() == [1] * 4
 
 

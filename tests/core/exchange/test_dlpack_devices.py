@@ -138,6 +138,13 @@ def test_from_dlpack_takes_a_device():
             tw.from_dlpack(kind(VALUES), device="cpu", copy=False)
 
 
+def test_a_device_does_not_hide_a_copy_from_from_dlpack():
+    lazy = torch.tensor([1j]).conj()
+    with pytest.raises(tw.CopyRequiredError):
+        tw.from_dlpack(lazy, device="cpu", copy=False)
+    assert tw.from_dlpack(lazy, device="cpu").tolist() == [-1j]
+
+
 def test_no_float4_capsule_suits_both_pytorch_and_onnx_runtime():
     """Ours follows dlpack.h. If a framework comes to take both forms, one capsule could serve all."""
     tensor = tw.as_tensor(np.array([0.5, 1, -6, 0], ml_dtypes.float4_e2m1fn))
