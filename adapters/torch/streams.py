@@ -32,7 +32,7 @@ def current_stream(where: Device) -> Stream:
 def _keeps(value: torch.Tensor, stream: torch.cuda.Stream) -> bool:
     """Has the allocator keep the memory for that stream. It may have been allocated on another."""
     # Memory that PyTorch cannot resize came from elsewhere, and record_stream silently does nothing for it.
-    if _is_external(stream) or not value.untyped_storage().resizable():  # type: ignore[no-untyped-call]
+    if _is_external(stream) or not value.untyped_storage().resizable():
         return False
     try:
         value.record_stream(stream)
