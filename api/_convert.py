@@ -53,7 +53,8 @@ def from_dlpack(
     if device is not None:
         where = Device(device)
         try:
-            moved: Tensor = convert(from_dlpack(x, stream=stream), "tensorway", device=where, copy=copy)
+            here = from_dlpack(x, copy=None if copy else copy, stream=stream)
+            moved: Tensor = convert(here, "tensorway", device=where, copy=copy)
             return moved
         except (DeviceError, ExchangeError):
             if _native.backend_of(x) or not hasattr(x, "__dlpack__"):

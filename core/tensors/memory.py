@@ -91,7 +91,7 @@ def bytes_of(buffer: Any) -> View:
             f"the buffer must be plain, contiguous bytes, and this {type_name(buffer)} is not"
         )
     raw = shapes.as_bytes(view)
-    return raw if raw.size == raw.buffer.size else _native.with_owner(raw, raw.buffer, raw.size)
+    return raw if raw.size == raw.buffer.size else narrowed(raw, raw.buffer)
 
 
 def from_buffer(info: TensorInfo, buffer: object, offset: int) -> View:
