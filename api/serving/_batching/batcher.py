@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import math
-import os
 import time
 import weakref
 from collections.abc import Iterable, Mapping
@@ -57,7 +56,7 @@ class Batcher:
         self._max_wait = seconds(max_wait, "max_wait")
         if max_batch > 1:
             require_batch_axis(model)
-        self._model, self._padding, self._pid = model, Padding(model, pad, trim), os.getpid()
+        self._model, self._padding = model, Padding(model, pad, trim)
         if max_batch > 1 and check:
             checks.probe(model, self._padding)
         self._worker = Worker(model, self._padding, self._queue, check)
@@ -91,8 +90,9 @@ class Batcher:
         outputs: object,
         timeout: float | None,
     ) -> None:
-        if self._pid != os.getpid():
-            raise ClosedError("a fork leaves the batcher's thread behind. Make the Batcher in this process.")
+        if not self._worker.is_running():
+            forked = "a fork leaves the batcher's thread behind. Make the Batcher in this process."
+            raise ClosedError("the batcher is closed" if self.closed else forked)
         patience, wait = math.inf, self._max_wait
         if timeout is not None:
             patience = seconds(timeout, "timeout")

@@ -14,7 +14,7 @@ from tensorway.core.tensors import writes
 from tensorway.core.types import dtypes
 from tensorway.core.types.outputs import Outputs
 from tensorway.serving import _text
-from tensorway.serving._batching.joint_runs import Call, RowsError, run_alone, run_together
+from tensorway.serving._batching.joint_runs import Call, RowsError, run_on_copies, run_together
 from tensorway.serving._batching.padding import Padding, unbatchable
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _PROBE_LENGTH = 8
 _MOST_PROBE_ELEMENTS = 2**24
+_OUTLIER = 5000
+"""Values from this size on, such as masked logits, say nothing of the rounding of the others."""
 
 
 def difference(batched: Any, alone: Any) -> str | None:
@@ -47,9 +49,10 @@ def difference(batched: Any, alone: Any) -> str | None:
     if theirs.dtype.bits < 32:
         a, b = a.astype(np.float32), b.astype(np.float32)
     # Kernels sum in another order for another size.
-    allowed = (1e-3 if theirs.dtype.bits >= 32 else 5e-2) * abs(b[np.isfinite(b)]).max(initial=0)
+    share = 1e-3 if theirs.dtype.bits >= 32 else 5e-2
     with np.errstate(all="ignore"):
-        wrong = ~np.isclose(a, b, 0, allowed, equal_nan=True)
+        sizes = abs(b)
+        wrong = ~np.isclose(a, b, share, share * sizes[sizes < _OUTLIER].max(initial=0), equal_nan=True)
         return f"differs by up to {abs(a[wrong] - b[wrong]).max():.3g}" if wrong.any() else None
 
 
@@ -57,12 +60,12 @@ def changed(model: Model, calls: list[Call], answers: list[Outputs]) -> str | No
     """What the batch changed for its first, last or shortest request. Raises what the model raises."""
     shortest = min(range(len(calls)), key=lambda index: (calls[index].size, calls[index].lengths))
     for index in {0, len(calls) - 1, shortest}:
-        alone = run_alone(model, calls[index])
+        alone = run_on_copies(model, calls[index])
         for name, value in alone.items():
             found = difference(answers[index].get(name), value)
             # An output that is random differs between any two runs, so only its shape tells anything.
             if found and (
-                found.startswith("is ") or not difference(run_alone(model, calls[index])[name], value)
+                found.startswith("is ") or not difference(run_on_copies(model, calls[index])[name], value)
             ):
                 return f"in a batch, output {name!r} {found}"
     return None
@@ -110,7 +113,10 @@ class Schedule:
         first, last = calls[0], calls[-1]
         lengths = zip(*[call.lengths for call in calls], strict=True) if first.lengths else ()
         padded = tuple([len(set(each)) > 1 for each in lengths])
-        kinds: list[Hashable] = [(name, padded) for name in first.outputs or [""]]
+        # A flag or an optional input may take the model down another path.
+        flags = [each for each in first.settings.items() if isinstance(each[1], bool | None)]
+        path = frozenset([*first.arrays, *first.settings, *flags])
+        kinds: list[Hashable] = [(name, padded, path) for name in first.outputs or [""]]
         # Requests that are all the same would hide a mean over the rows.
         if not all(map(self._passed.__contains__, kinds)) and all(
             np.array_equal(array, last.arrays[name]) for name, array in first.arrays.items()

@@ -1,15 +1,17 @@
-"""Takes requests apart into one column of arrays for each input, and checks that they fit together."""
+"""Takes requests apart into one column of tensors for each input, in one dtype."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import repeat
-from operator import attrgetter
+from itertools import accumulate, repeat
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tensorway.core import _native
+from tensorway.core._native import Column
+from tensorway.core.copy import tracing
 from tensorway.core.errors import (
     ArgumentError,
     InputError,
@@ -22,15 +24,13 @@ from tensorway.core.exchange import python_values
 from tensorway.core.types import dtypes
 from tensorway.core.types.outputs import Outputs
 from tensorway.serving import _text
+from tensorway.serving._text import Array
 
-Array = np.ndarray[Any, Any]
 Path = tuple[Any, ...]
 """The keys and positions that lead from a request to one of its tensors."""
 
 _Error = TypeVar("_Error", bound=TensorwayError)
 _NAMED = (dict, Outputs, Mapping)
-_DTYPE = attrgetter("dtype")
-_NUMPY_OWN = {each.numpy for each in dtypes.NUMPY_OWN}
 
 
 def name_of(path: Path) -> Any:
@@ -40,7 +40,7 @@ def name_of(path: Path) -> Any:
 
 def names_of(path: Path) -> list[Any]:
     """Its own name, and then those of the containers around it."""
-    return [name_of(path[:depth]) for depth in range(len(path), 0, -1)]
+    return [name_of(path[:depth]) for depth in range(len(path), 0, -1)] or [None]
 
 
 def chosen(names: str | Iterable[Any], paths: Iterable[Path], what: str) -> dict[Path, Any]:
@@ -84,13 +84,35 @@ def _holds_more(item: Sequence[object]) -> bool:
     return _text.is_text(item) or (isinstance(item, tuple) and _is_record(item))
 
 
+def _is_one_tensor(value: object) -> bool:
+    try:
+        tracing.apart(_native.hand_off, value, "numpy")
+    except TensorwayError:
+        return False
+    return True
+
+
+def _are_records(values: list[Any], path: Path) -> bool:
+    """Whether these are tuples of inputs. Those that stack into one tensor in every request are that."""
+    if not _is_record(values[0]):
+        return False
+    if not all(map(_is_one_tensor, values)):
+        return True
+    warnings.warn(
+        f"{_place(0, path)} is a tuple of tensors of one shape, which collate stacks into one tensor. "
+        "Pass a list for that, or a dict for several inputs.",
+        stacklevel=4 + len(path),
+    )
+    return False
+
+
 def take_apart(values: list[Any], path: Path, columns: dict[Path, list[Any]]) -> Any:
     """Adds each input's value in each request to `columns`. Returns the form that `put_together` takes."""
     first = values[0]
     if (
         type(first) is np.ndarray
         or _native.backend_of(first)
-        or not (isinstance(first, _NAMED) or _is_record(first))
+        or not (isinstance(first, _NAMED) or _are_records(values, path))
     ):
         columns[path] = values
         return None
@@ -101,7 +123,9 @@ def take_apart(values: list[Any], path: Path, columns: dict[Path, list[Any]]) ->
             if not isinstance(value, tuple) or len(value) != len(first):
                 given = f"has {len(value)} items" if isinstance(value, tuple) else f"is a {type_name(value)}"
                 raise misfit(index, path, f"{given}, but request 0 has a tuple of {len(first)}")
-        items = [take_apart([each[at] for each in values], (*path, at), columns) for at in range(len(first))]
+        items = []
+        for at in range(len(first)):  # a comprehension would add a frame to the warning's stack
+            items.append(take_apart([each[at] for each in values], (*path, at), columns))
         return getattr(first, "_make", tuple)(items)
     names = first.keys()
     if not names:
@@ -115,7 +139,10 @@ def take_apart(values: list[Any], path: Path, columns: dict[Path, list[Any]]) ->
                 path,
                 f"has the inputs {list(value.keys())}, but request 0 has the inputs {list(names)}",
             )
-    return {name: take_apart([each[name] for each in values], (*path, name), columns) for name in names}
+    form = {}
+    for name in names:
+        form[name] = take_apart([each[name] for each in values], (*path, name), columns)
+    return form
 
 
 def put_together(form: Any, leaves: Iterator[Any]) -> Any:
@@ -126,27 +153,23 @@ def put_together(form: Any, leaves: Iterator[Any]) -> Any:
     return getattr(form, "_make", tuple)([put_together(item, leaves) for item in form])
 
 
-def frameworks_of(columns: dict[Path, list[Any]]) -> list[str]:
-    """For each request, the backend of its first tensor."""
-    first = next(iter(columns.values()))
-    if len(set(map(type, first))) == 1 and (backend := _native.backend_of(first[0])):
-        return [backend.name] * len(first)
-    found = (
-        next(filter(None, map(_native.backend_of, each)), None)
-        for each in zip(*columns.values(), strict=True)
-    )
-    return [backend.name if backend else "numpy" for backend in found]
-
-
-def arrays_of(path: Path, values: list[Any]) -> list[Array]:
-    """NumPy's views of the values, in one dtype."""
-    arrays = values
-    if set(map(type, values)) != {np.ndarray} or values[0].dtype not in _NUMPY_OWN:
-        arrays = _read(path, values)
-    kinds = list(map(_DTYPE, arrays))
-    if kinds.count(kinds[0]) == len(kinds):
-        return arrays
-    return _in_one_dtype(path, values, _read(path, values) if arrays is values else arrays)
+def read(path: Path, values: list[Any]) -> Column:
+    """Values that are no plain tensors of one dtype are first made into such, or are refused."""
+    if column := _native.read_column(values):
+        return column
+    arrays, strings = _in_one_dtype(path, values, _read(path, values)), None
+    if arrays[0].dtype.hasobject:
+        strings = np.concatenate([np.empty(1, object), *(each.ravel() for each in arrays)])
+        starts = accumulate((each.size for each in arrays), initial=1)
+        arrays = [
+            np.arange(start, start + each.size).reshape(each.shape)
+            for each, start in zip(arrays, starts, strict=False)
+        ]
+    column = _native.read_column(arrays)
+    assert column is not None
+    if strings is not None:
+        column.strings = strings
+    return column
 
 
 def _read(path: Path, values: list[Any]) -> list[Array]:

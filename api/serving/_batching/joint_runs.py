@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensorway.core import _native
+from tensorway.core._native import Placement
 from tensorway.core.backends.neutral import TENSORS
 from tensorway.core.errors import TensorwayError, located
 from tensorway.core.tensors.tensor import Tensor
 from tensorway.core.types.outputs import Outputs
 from tensorway.core.types.shapes import Shape
 from tensorway.serving import _text
-from tensorway.serving._batching import splitting
-from tensorway.serving._batching.columns import Array, Path
+from tensorway.serving._batching import columns, splitting
+from tensorway.serving._batching.columns import Path
 from tensorway.serving._batching.padding import Padding
-from tensorway.serving._batching.placement import Placement, filler
+from tensorway.serving._batching.placement import filler, write
+from tensorway.serving._text import Array
 
 if TYPE_CHECKING:
     from tensorway._model import Model
@@ -55,7 +57,7 @@ class Call:
 
     def _read(self, feeds: dict[Any, Any], padding: Padding) -> Hashable:
         parts: list[Hashable] = []
-        rows, lengths = set(), {}
+        rows, lengths = 0, {}
         for name, value in feeds.items():
             if type(value) is np.ndarray:
                 if value.dtype.kind in "OSUT":
@@ -67,17 +69,16 @@ class Call:
             elif (value := _on_host(value)) is None:
                 return None
             shape = value.shape
-            if not shape or 0 in shape:
+            if not shape or 0 in shape or shape[0] != (rows := rows or shape[0]):
                 return None
             self.arrays[name] = value
-            rows.add(shape[0])
             if (axes := padding.axes.get(name)) and axes[-1] < len(shape):
                 lengths[name] = [shape[axis] for axis in axes]
                 shape = tuple([-1 if axis in axes else length for axis, length in enumerate(shape)])
             parts.append((name, value.dtype, shape[1:]))
-        if len(rows) != 1:
+        if not rows:
             return None
-        (self.rows,) = rows
+        self.rows = rows
         if lengths:
             self.lengths = tuple([tuple(lengths[name]) for name in padding.axes if name in lengths])
             self.size = sum(map(prod, self.lengths))
@@ -104,31 +105,39 @@ def run_alone(model: Model, call: Call) -> Outputs:
     return model.run((call.inputs,), call.outputs)
 
 
+def run_on_copies(model: Model, call: Call) -> Outputs:
+    """A run for a check. A module may write to its inputs, and the request's own must stay as they came."""
+    inputs = call.settings | {name: array.copy() for name, array in call.arrays.items()}
+    return model.run((inputs,), call.outputs, returns=TENSORS.name)
+
+
 def run_together(model: Model, padding: Padding, calls: list[Call]) -> list[Outputs]:
     """The calls have one key. Raises what the model raises, or RowsError."""
-    first, rows = calls[0], tuple([call.rows for call in calls])
+    first, rows = calls[0], [call.rows for call in calls]
     frameworks, is_implied = [call.framework for call in calls], model._returns is None
-    placements: dict[Hashable, Placement] = {}
 
     def placement(sources: dict[int, tuple[Any, int]]) -> Placement:
+        """Of an output, whose axes have the lengths of those inputs' axes."""
         lengths = {
-            axis: tuple([call.arrays[name].shape[at] for call in calls])
+            axis: [call.arrays[name].shape[at] for call in calls]
             for axis, (name, at) in sorted(sources.items())
             if name in first.arrays and at < first.arrays[name].ndim
         }
         lengths = {axis: each for axis, each in lengths.items() if each.count(each[0]) < len(each)}
-        if (key := tuple(lengths.items())) not in placements:
-            each = list(lengths.values())
-            placements[key] = Placement(
-                rows, each, tuple(map(max, each)), tuple(lengths), False, False, frameworks
-            )
-        return placements[key]
+        by_request, padded = zip(*lengths.values(), strict=True), list(map(max, lengths.values()))
+        return Placement(rows, by_request, padded, list(lengths), False, False, frameworks)
 
     inputs = dict(first.settings)
     for name, array in first.arrays.items():
-        where = placement({axis: (name, axis) for axis in padding.axes.get(name, ())})
-        fill = filler(padding.values[name], array.dtype, f"pad[{name!r}]") if where.axes else None
-        inputs[name] = where.write([call.arrays[name] for call in calls], fill, None)
+        column = columns.read((name,), [call.arrays[name] for call in calls])
+        axes, fill = padding.axes.get(name, ()), None
+        if axes and axes[-1] < array.ndim:
+            fill = filler(
+                padding.values[name], None if array.dtype.hasobject else column.dtype, f"pad[{name!r}]"
+            )
+        else:
+            axes = ()
+        inputs[name] = write(column, column.place(axes, False, False, 1, frameworks, []), fill, None)
     outputs = model.run((inputs,), first.outputs, returns=TENSORS.name)
 
     def cut(path: Path, value: Any) -> list[Any]:

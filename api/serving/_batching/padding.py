@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tensorway.core.errors import ArgumentError, ModelError, type_name
+from tensorway.core.models import text
 from tensorway.core.models.runtime import ValueInfo
 from tensorway.core.types.shapes import Shape
 from tensorway.serving._batching.placement import filler
@@ -36,6 +37,11 @@ def require_batch_axis(model: Model) -> None:
                 raise unbatchable(f"its {role} {value} has the number of rows on another axis than 0")
 
 
+def _lengths(value: ValueInfo) -> Iterable[tuple[int, object]]:
+    """Each axis after the rows, with what the model declares for it."""
+    return enumerate((value.shape or ())[1:], 1)
+
+
 class Padding:
     """Which axes of which inputs are padded, and which axes of which outputs are then trimmed."""
 
@@ -49,8 +55,8 @@ class Padding:
             symbol: (name, axis)
             for name in reversed(self.axes)
             if name in inputs
-            for axis, symbol in enumerate(inputs[name].shape or ())
-            if axis and isinstance(symbol, str)
+            for axis, symbol in _lengths(inputs[name])
+            if isinstance(symbol, str)
         }
         for value in model.inputs:
             shared = [each for each in value.shape or () if each in symbols]
@@ -63,7 +69,7 @@ class Padding:
         self.trims: dict[str, dict[int, Source]] = {
             value.name: found
             for value in model.outputs
-            if (found := {at: symbols[each] for at, each in enumerate(value.shape or ()) if each in symbols})
+            if (found := {at: symbols[each] for at, each in _lengths(value) if each in symbols})
         }
         for output, name in self._named(model, trim).items():
             self.trims[output] = {axis: (name, axis) for axis in self.axes[name]}
@@ -94,11 +100,11 @@ def _dynamic_axes(name: str, inputs: Mapping[str, ValueInfo], value: object) -> 
         if any(each.dtype or each.type for each in inputs.values()):
             raise ArgumentError(f"pad names {name!r}, which is not there. The inputs are: {list(inputs)}")
         return (1,)
-    if info.dtype:
-        filler(value, info.dtype.numpy, f"pad[{name!r}]")
+    if info.dtype or info.type in text.TYPES:
+        filler(value, info.dtype, f"pad[{name!r}]")
     if not info.shape:
         return (1,)
-    axes = tuple(axis for axis, length in enumerate(info.shape) if axis and not isinstance(length, int))
+    axes = tuple(axis for axis, length in _lengths(info) if not isinstance(length, int))
     if not axes:
         raise ArgumentError(f"pad names {info}, which has no dynamic axis after its rows")
     return axes

@@ -6,8 +6,10 @@ import asyncio
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse, islice
 from math import prod
 from typing import Any
 
@@ -135,8 +137,12 @@ class Queue:
     def _start(self, request: Request) -> bool:
         """False if it was cancelled. Otherwise a concurrent Future no longer can be."""
         future = request.future
-        started = future.set_running_or_notify_cancel() if type(future) is Future else not future.cancelled()
-        self.stats.cancelled += not started
+        if type(future) is not Future:
+            started = not future.done()
+        else:  # its owner may have given it a result
+            started = (future.cancelled() or not future.done()) and future.set_running_or_notify_cancel()
+        if not started:
+            self.stats.cancelled += 1
         return started
 
     def take(self) -> tuple[list[Request], list[Request]] | None:
@@ -154,7 +160,7 @@ class Queue:
             expired = self._prune(now)
             batch = self._pick() if self._waiting else []
             taken = set(batch)
-            self._keep([each for each in self._waiting if each not in taken])
+            self._keep(list(filterfalse(taken.__contains__, self._waiting)))
             if batch := list(filter(self._start, batch)):
                 stats = self.stats
                 stats.batch_sizes[len(batch)] += 1
@@ -173,13 +179,13 @@ class Queue:
         batch, key, rows, size = [oldest], oldest.call.key, oldest.call.rows, oldest.call.size
         if key is None:
             return batch
-        others = [each for each in self._waiting[1:] if each.call.key == key]
+        others: Iterable[Request] = (each for each in self._waiting[1:] if each.call.key == key)
         if not self.may_pad:
-            others = [each for each in others if each.call.lengths == oldest.call.lengths]
+            others = (each for each in others if each.call.lengths == oldest.call.lengths)
         elif oldest.call.lengths:
-            others.sort(key=lambda each: max(each.call.size / size, size / each.call.size))
+            others = sorted(others, key=lambda each: max(each.call.size / size, size / each.call.size))
         longest, used, free = oldest.call.lengths, rows * size, _FREE_PADDING * len(oldest.call.lengths)
-        for other in others[: 2 * self.max_batch]:
+        for other in islice(others, min(2 * self.max_batch, len(self._waiting))):
             call = other.call
             if rows + call.rows > self.max_batch:
                 continue

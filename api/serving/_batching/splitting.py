@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from tensorway.core import _native
+from tensorway.core._native import Placement
 from tensorway.core.backends import registry
 from tensorway.core.backends.neutral import TENSORS
 from tensorway.core.errors import ArgumentError, InputError, TensorwayError, located, type_name
+from tensorway.core.types import dtypes
 from tensorway.core.types.outputs import Outputs
 from tensorway.serving._batching import columns as _columns
 from tensorway.serving._batching.collating import Batch
 from tensorway.serving._batching.columns import Path
-from tensorway.serving._batching.placement import Placement
 
 _CONTAINERS = (dict, tuple, Outputs, Mapping)
+_NUMBERS = {each.numpy for each in dtypes.ALL}
 
 
 def _readable(value: Any, targets: Sequence[str]) -> Any:
@@ -35,34 +37,28 @@ def _readable(value: Any, targets: Sequence[str]) -> Any:
 
 def cut(value: Any, where: Placement, trim: bool, targets: Sequence[str], is_implied: bool) -> list[Any]:
     """Each request's part of one output, in that request's target framework."""
-    if isinstance(value, np.ndarray) and value.dtype.kind in "OSUT":
-        is_tensor, shape = False, value.shape
-    elif is_tensor := _native.is_tensor(value):
-        value = _native.hand_off(value, "numpy") if type(value) is np.ndarray else _readable(value, targets)
-        shape = value.shape
-    elif not isinstance(value, list):
+    if type(value) is not np.ndarray or value.dtype not in _NUMBERS:
+        if isinstance(value, np.ndarray) and value.dtype.kind in "OSUT":
+            return [value[index] for index in where.indices(value.shape, trim)]
+        if not _native.is_tensor(value):
+            return _cut_list(value, where, trim)
+        value = _readable(value, targets)
+    if type(value) is np.ndarray:
+        parts = where.cut(value, trim)
+        if targets.count("numpy") == len(targets):
+            return parts
+    else:
+        parts = [value[*index, ...] for index in where.indices(value.shape, trim)]
+    return list(map(_native.deliver, parts, targets, repeat(is_implied)))
+
+
+def _cut_list(value: object, where: Placement, trim: bool) -> list[Any]:
+    if not isinstance(value, list):
         raise InputError(f"a {type_name(value)} has no rows")
-    elif any(map(_native.is_tensor, value)):
+    if any(map(_native.is_tensor, value)):
         # Taken for rows, the list that session.run gives would show each caller the others' data.
         raise InputError("a list of tensors may be rows or outputs. Pass outputs as a tuple, and stack rows.")
-    else:
-        shape = (len(value),)
-    if not shape or shape[0] != sum(where.rows):
-        raise InputError(f"it has shape {shape}, but the batch has {sum(where.rows)} rows")
-    keys: Iterable[Any] = where.spans
-    if trim and where.axes:
-        if len(shape) <= where.axes[-1] or tuple(map(shape.__getitem__, where.axes)) != where.padded:
-            raise InputError(
-                f"cannot trim the shape {shape}: the batch has the lengths {where.padded} on the axes "
-                f"{where.axes}. Pass trim= the names of the outputs that do."
-            )
-        keys = where.windows
-    elif is_tensor and len(shape) == 1:  # so that a stacked request gets a view, and no scalar
-        keys = zip(keys, repeat(...))
-    parts = [value[key] for key in keys]
-    if not is_tensor or (type(value) is np.ndarray and targets.count("numpy") == len(targets)):
-        return parts
-    return list(map(_native.deliver, parts, targets, repeat(is_implied)))
+    return [value[rows] for (rows,) in where.indices((len(value),), trim)]
 
 
 def by_request(
@@ -95,20 +91,17 @@ def _paths(outputs: Any) -> list[Path]:
 
 
 def _followed(batch: Batch, path: Path, name: object) -> Placement:
-    """The placement of the input whose lengths an output has: the one named, or the only choice."""
+    """Where inputs have lengths of their own: the placement of the one named, or of the output's namesake."""
     padded = batch._padded or {}
-    if name is not None:
-        choices = {padded[each] for each in _columns.chosen([name], padded or [()], "trim")}
-    elif path in padded:
+    if name is None and path in padded:
         return padded[path]
-    else:
-        choices = set(padded.values())
+    choices = {padded[each] for each in (padded if name is None else _columns.chosen([name], padded, "trim"))}
     if len(choices) > 1:
         raise InputError(
             f"the inputs {list(map(_columns.name_of, padded))} differ in their lengths. Say whose it has, "
             "with trim={output: input}."
         )
-    return choices.pop() if choices else batch._placement
+    return choices.pop()
 
 
 def split(
@@ -127,14 +120,15 @@ def split(
     """
     if not isinstance(batch, Batch):
         raise ArgumentError(f"split takes the outputs and then collate's Batch, not a {type_name(batch)}")
-    where = batch._placement
+    where, padded = batch._placement, batch._padded or {}
     targets = where.frameworks if returns is None else [registry.backend(returns).name] * len(where.rows)
     named = {} if type(trim) is bool else _columns.chosen(trim, _paths(outputs), "trim")
 
     def cut_one(path: Path, value: Any) -> list[Any]:
-        if trim is not True and path not in named:
-            return cut(value, where, False, targets, returns is None)
-        name = trim[named[path]] if named and isinstance(trim, Mapping) else None
-        return cut(value, _followed(batch, path, name), True, targets, returns is None)
+        is_trimmed, placement = trim is True or path in named, where
+        if is_trimmed and len(padded) > 1 and len(set(padded.values())) > 1:
+            name = trim[named[path]] if isinstance(trim, Mapping) else None
+            placement = _followed(batch, path, name)
+        return cut(value, placement, is_trimmed, targets, returns is None)
 
     return by_request(outputs, len(targets), cut_one)

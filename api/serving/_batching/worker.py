@@ -7,10 +7,11 @@ import atexit
 import threading
 import warnings
 from collections.abc import Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from tensorway.core.errors import gist
 from tensorway.core.types.outputs import Outputs
 from tensorway.serving._batching import checks
 from tensorway.serving._batching.joint_runs import Call, RowsError, run_alone, run_together
@@ -28,11 +29,19 @@ class Worker:
     def __init__(self, model: Model, padding: Padding, queue: Queue, check: bool) -> None:
         self._model, self._padding, self._queue = model, padding, queue
         self._schedule = checks.Schedule() if check else None
+        self._has_batched = False
         self._thread = threading.Thread(target=self._serve, name="tensorway-batcher", daemon=True)
         self._thread.start()
         atexit.register(self.finish)  # a run that shutdown cuts short may abort the process
 
+    def is_running(self) -> bool:
+        """False once it has finished, and in a forked child."""
+        return self._thread.is_alive()
+
     def finish(self) -> None:
+        if not self.is_running():  # after a fork, the queue's lock may be held for good
+            self._queue.closed = True
+            return
         self._queue.close()
         if threading.current_thread() is not self._thread:  # as in a Future's callback
             self._thread.join()
@@ -61,8 +70,13 @@ class Worker:
             if len(calls) == 1:
                 self._queue.stats.failed += 1
                 return [error]
+            cause = f"a run of two requests fails, though each runs alone: {gist(error)}"
         half = len(calls) // 2
-        return self._answers(calls[:half]) + self._answers(calls[half:])
+        answers = self._answers(calls[:half]) + self._answers(calls[half:])
+        # A model that takes no batch at all would otherwise run each request twice, for ever.
+        if len(calls) == 2 and not self._has_batched and all(type(each) is Outputs for each in answers):
+            self._fall_back(cause, calls[0].lengths != calls[1].lengths)
+        return answers
 
     def _together(self, calls: list[Call]) -> list[Answer]:
         queue, lengths = self._queue, calls[0].lengths
@@ -74,6 +88,7 @@ class Worker:
             except RowsError as error:
                 cause = str(error)
             if cause is None:
+                self._has_batched = True
                 return list(answers)
             self._fall_back(cause, is_padded)
         return [answer for call in calls for answer in self._answers([call])]
@@ -94,7 +109,8 @@ class Worker:
             outcome = "each request runs alone from now on."
         change = "padding" if is_padded else "batching"
         self._queue.stats.fallback = f"{change} changes this model's answers ({cause}), so {outcome}"
-        warnings.warn(self._queue.stats.fallback, RuntimeWarning, stacklevel=1)
+        with suppress(RuntimeWarning):  # a filter may make it an error, which no caller could catch here
+            warnings.warn(self._queue.stats.fallback, RuntimeWarning, stacklevel=1)
 
 
 def expire(requests: list[Request]) -> None:
@@ -108,7 +124,9 @@ def deliver(answers: Iterable[tuple[Request, Answer]]) -> None:
     by_loop: dict[asyncio.AbstractEventLoop, list[tuple[Any, Answer]]] = {}
     for request, answer in answers:
         if isinstance(future := request.future, Future):
-            _settle([(future, answer)])
+            # Its callbacks run here, and one that calls sys.exit must not leave the others unanswered.
+            with suppress(SystemExit, asyncio.CancelledError, InvalidStateError):
+                _settle([(future, answer)])
         else:
             by_loop.setdefault(future.get_loop(), []).append((future, answer))
     for loop, settled in by_loop.items():

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import pickle
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -186,6 +187,15 @@ def test_strings_and_maps_are_batched():
         batcher.submit({"text": np.array(["a", None], object), "x": np.eye(2, dtype="f4")})
 
 
+def test_strings_are_padded_with_a_string():
+    values = [[tensor(name, ["n", "length"], STRING)] for name in "xy"]
+    model = tw.Model(models.model([node("Identity", ["x"], ["y"])], *values))
+    futures, stats = together(model, [[["a"]], [["b", "c"]]], pad={"x": "<pad>"})
+    assert ([each.result().y.tolist() for each in futures], stats.batches) == ([[["a"]], [["b", "c"]]], 1)
+    with pytest.raises(tw.ArgumentError, match="must be a string"):
+        Batcher(model, pad={"x": 3})
+
+
 def test_the_models_settings_and_a_choice_of_outputs_apply():
     model = tw.Model(models.sum_and_product(), cast_inputs=True, returns="torch")
     with Batcher(model, max_wait=LONG) as batcher:
@@ -240,6 +250,9 @@ class Function(torch.nn.Module):
         (lambda x: x - x.mean(0), (3, 3, 3), "batching changes.* differs by"),
         (lambda x: x.cumsum(0), (3, 3, 3), "batching changes"),
         (lambda x: x.sum(), (3, 3, 3), "batching changes.* 3 rows"),
+        (lambda x: torch.cat([x - x.mean(0), x - 1e9], 1), (3, 3, 3), "batching changes.* differs by"),
+        (lambda x: x.sub_(x.mean(0) / 2), (3, 3, 3), "batching changes.* differs by"),
+        (lambda x: x.view(1, 3), (3, 3, 3), "batching changes.* two requests fails"),
         (lambda x: x.T, (3, 3, 3), "batching changes"),
         (lambda x: x.mean(1), (3, 1, 3), "padding changes.* differs by"),
         (lambda x: -x, (3, 1, 3), r"padding changes.*\[1, 3\] instead of float32\[1, 1\].*trim="),
@@ -248,7 +261,7 @@ class Function(torch.nn.Module):
 def test_where_only_a_run_shows_a_change_callers_still_get_their_own_answers(function, lengths, words):
     requests = [torch.arange(length)[None] + 1.0 + at for at, length in enumerate(lengths)]
     with pytest.warns(RuntimeWarning, match=words):
-        futures, stats = together(tw.Model(Function(function)), requests, pad={"x": 0})
+        futures, stats = together(tw.Model(Function(function)), map(torch.clone, requests), pad={"x": 0})
     assert stats.fallback
     for future, x in zip(futures, requests, strict=True):
         assert torch.equal(future.result().output, function(x))
@@ -261,6 +274,34 @@ def test_equal_requests_do_not_pass_for_a_check():
         with pytest.warns(RuntimeWarning):
             futures = wait([batcher.submit(torch.full((1, 2), each)) for each in (1.0, 2.0)]).done
     assert [each.result().output.tolist() for each in futures] == [[[0, 0]]] * 2
+
+
+class Centring(torch.nn.Module):
+    def forward(self, x, centre=False):
+        return x - x.mean(0) if centre else x
+
+
+def test_a_flag_that_is_new_gets_a_check_of_its_own():
+    with Batcher(tw.Model(Centring()), max_batch=2, max_wait=LONG) as batcher:
+
+        def pair(centre):
+            return wait([batcher.submit({"x": torch.full((1, 2), x), "centre": centre}) for x in (1.0, 2.0)])
+
+        for _ in range(5):
+            pair(False)
+        with pytest.warns(RuntimeWarning):
+            futures = pair(True).done
+    assert [each.result().output.tolist() for each in futures] == [[[0, 0]]] * 2
+
+
+def test_what_a_caller_does_with_its_future_never_stops_the_batcher(busy):
+    batcher, module = busy()
+    exits, settled, last = (batcher.submit(row(value)) for value in (1, 2, 3))
+    exits.add_done_callback(lambda _: sys.exit())
+    settled.set_exception(TimeoutError())
+    module.open.set()
+    assert last.result(LONG).output.tolist() == [[6]]
+    assert module.runs == [[0], [1, 3]]
 
 
 def test_a_bad_request_fails_alone_on_arrival_or_in_the_run():

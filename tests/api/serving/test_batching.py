@@ -271,3 +271,56 @@ def test_split_refuses_what_it_could_misread():
             split(ambiguous, batch)
     with pytest.raises(tw.InputError, match="quantized"):
         split(tw.as_tensor(batch.inputs).astype("int8", quant=tw.Quant(0.5)), batch)
+
+
+def test_a_tuple_that_stacks_into_one_tensor_is_one_and_a_warning_says_so():
+    a, b = np.array([1, 2]), torch.tensor([3, 4])
+    with pytest.warns(UserWarning, match="list for that, or a dict") as caught:
+        batch = collate([(a, b), (a[:1], b[:1], [5])])
+    assert (batch.inputs.tolist(), batch.rows) == ([[1, 2], [3, 4], [1, 0], [3, 0], [5, 0]], (2, 3))
+    with pytest.warns(UserWarning, match="input 'x'") as nested:
+        assert collate([{"x": (a, b)}, {"x": np.array([[7]])}]).inputs["x"].tolist() == [
+            [1, 2],
+            [3, 4],
+            [7, 0],
+        ]
+    assert caught[0].filename == nested[0].filename == __file__
+    source, target = collate([(a, b), (a, b[:1])]).inputs
+    assert (source.tolist(), target.tolist()) == ([[1, 2], [1, 2]], [[3, 4], [3, 0]])
+
+
+def test_a_dict_given_as_trim_is_a_list_of_names_where_there_is_one_mask():
+    batch = collate([{"ids": [1, 2]}, {"ids": [3]}])
+    assert split(batch.inputs, batch, trim={"ids": True})[1]["ids"].tolist() == [3]
+
+
+def test_requests_and_outputs_are_read_by_value_whatever_their_encoding():
+    swapped, lazy = np.array([1, 2j], ">c8"), torch.tensor([3j]).conj()
+    assert_same(collate([swapped, lazy]).inputs, np.array([[1, 2j], [0 - 3j, 0]], "c8"))
+    batch = collate([np.ones(2), np.ones(1)], side="left")
+    outputs = np.array([[1, 2], [3, 4]], ">i4")[:, ::-1]
+    assert [each.tolist() for each in split(outputs, batch, trim=True)] == [[2, 1], [3]]
+
+
+@pytest.mark.parametrize("name", ["float16", "int4", "complex64"])
+def test_a_mask_has_any_dtype(name):
+    mask = collate([[1, 2], [3]], mask_dtype=name).mask
+    assert (mask.dtype, mask.tolist()) == (tw.dtype(name).numpy, [[1, 1], [1, 0]])
+
+
+def test_a_pools_earlier_contents_never_show_as_padding():
+    with SharedPool(2**20) as pool:
+        for length in (3, 50_000):
+            pool.empty(2**20, "uint8").numpy()[:] = 255
+            batch = collate([np.ones(length), np.ones(1)], pool=pool, returns="numpy")
+            assert (batch.inputs.sum(), batch.mask.view("u1").sum()) == (length + 1, length + 1)
+            del batch
+
+
+@pytest.mark.parametrize(
+    "fields", [{"lengths": ((3,), (1,))}, {"rows": (1, -1)}, {"axes": (0,)}, {"padded": ()}, {"rows": (2, 2)}]
+)
+def test_a_damaged_pickle_of_a_batch_is_refused(fields):
+    restore, (version, kind, whole) = collate([[1, 2], [3]])._placement.__reduce__()
+    with pytest.raises(tw.ArgumentError, match="batch"):
+        restore(version, kind, whole | fields)
