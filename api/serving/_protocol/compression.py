@@ -6,17 +6,19 @@ import zlib
 from collections.abc import Iterable, Iterator
 
 from tensorway.core.errors import ArgumentError
-from tensorway.serving._errors import ProtocolError
+from tensorway.serving._errors import MessageTooLargeError, ProtocolError
 
 WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "x-gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _INPUT, _OUTPUT = 2**14, 2**18  # zlib copies the input that a step leaves, so a step takes little
+_MOST_MEMBERS = 2**16
+"""Of a gzip body. Empty ones take time to start, and never reach the limit on the inflated size."""
 
 
 class Inflater:
     """Gives a body back in small pieces, so that a limit on its size acts before much is allocated."""
 
     def __init__(self, encoding: str) -> None:
-        self._encoding = encoding
+        self._encoding, self._members = encoding, 1
         self._stream = zlib.decompressobj(WINDOW_BITS[encoding])
 
     def pieces(self, chunk: memoryview) -> Iterator[bytes]:
@@ -26,6 +28,9 @@ class Inflater:
                 if self._stream.eof:
                     if self._encoding == "deflate":
                         raise ProtocolError("bytes follow the end of the deflate stream")
+                    self._members += 1
+                    if self._members > _MOST_MEMBERS:
+                        raise MessageTooLargeError(f"the gzip body has more than {_MOST_MEMBERS} members")
                     self._stream = zlib.decompressobj(WINDOW_BITS[self._encoding])  # gzip's next member
                 try:
                     piece = self._stream.decompress(data, _OUTPUT)

@@ -26,8 +26,7 @@ from tensorway.core.types.dtypes import DType
 from tensorway.serving import _text
 from tensorway.serving._errors import ProtocolError
 from tensorway.serving._protocol.json import Constant, shown
-
-Array = np.ndarray[Any, Any]
+from tensorway.serving._text import Array
 
 DATATYPES: dict[str, DType | None] = {
     "BOOL": dtypes.bool,

@@ -383,6 +383,8 @@ def test_gzip_may_have_several_members():
     body, headers = one(binary=struct.pack("<2f", 1, 2))
     members = gzip.compress(body[:9]) + gzip.compress(body[9:])
     assert decode_request(members, headers | GZIP).inputs["x"].tolist() == [1, 2]
+    with pytest.raises(serving.MessageTooLargeError, match="65536 members"):
+        decode_request(gzip.compress(b"") * 2**16 + members, headers | GZIP)
 
 
 @pytest.mark.parametrize("decode", [decode_request, in_chunks, decode_response])
