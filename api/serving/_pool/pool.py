@@ -6,9 +6,9 @@ import math
 import numbers
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from tensorway.core import _native, pickling
 from tensorway.core._native import View
@@ -27,6 +27,11 @@ from tensorway.serving._errors import PoolFullError
 from tensorway.serving._pool import segment as _segment
 from tensorway.serving._pool.segment import Segment, Slot
 from tensorway.serving._pool.shared_file import Address
+
+if TYPE_CHECKING:
+    from tensorway.core.types.natives import TensorLike
+
+_Key = TypeVar("_Key")
 
 
 def _aligned(size: int) -> int:
@@ -90,6 +95,14 @@ class SharedPool:
         segment = self._segment
         return segment is None or not segment.is_open
 
+    @overload
+    def put(
+        self, x: TensorLike | bytes | bytearray | memoryview, *, timeout: float | None = None
+    ) -> Tensor: ...
+    @overload
+    def put(self, x: Mapping[_Key, TensorLike], *, timeout: float | None = None) -> dict[_Key, Tensor]: ...
+    @overload
+    def put(self, x: object, *, timeout: float | None = None) -> Any: ...
     def put(self, x: object, *, timeout: float | None = None) -> Any:
         """A dense Tensor in the pool with x's values, copied once. It maps over containers of tensors.
 
