@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from support import ROOT
 
 EXAMPLE = ROOT / "examples" / "ray_inference.py"
@@ -40,6 +42,7 @@ def test_ray_actors_read_tensors_in_place():
     assert nodes_of_right_answers(run(EXAMPLE)) == ["127.0.0.1"] * 6
 
 
+@pytest.mark.namespaces
 def test_two_nodes_give_right_answers_though_one_is_killed_in_mid_run():
     whole, killed, states = run(Path(__file__).with_name("two_nodes.py"), "-c", KILLING).split("\n--")
     assert sorted(nodes_of_right_answers(whole)) == [HEAD] * 3 + [SECOND] * 3

@@ -3,7 +3,8 @@
     python tests/api/serving/two_nodes.py SCRIPT ARGUMENTS...
 
 Each node has its own network, processes and /dev/shm, and so its own object store. One virtual cable joins
-them. It needs root, util-linux's unshare, and iproute2's ip. All of it ends with this process.
+them. It needs util-linux's unshare, iproute2's ip, and root or a system that allows user namespaces. All of
+it ends with this process.
 
 The script finds the cluster in RAY_ADDRESS. To kill the second node, it kills the process SECOND_NODE.
 """
@@ -105,11 +106,12 @@ def head():
 def main():
     if missing := [tool for tool in ("unshare", "nsenter", "mount", "ip") if not shutil.which(tool)]:
         sys.exit(f"two Ray nodes need {', '.join(missing)}: install util-linux, mount and iproute2")
-    if subprocess.run([*ISOLATED, "true"]).returncode:
+    isolated = [*ISOLATED, "--map-root-user"] if os.geteuid() else ISOLATED
+    if subprocess.run([*isolated, "true"]).returncode:
         sys.exit("two Ray nodes need namespaces, which this user cannot make: run as root")
     # The nodes have separate home folders, so they get their shared token this way.
     settings = {ROLE: "head", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    os.execvpe(ISOLATED[0], [*ISOLATED, sys.executable, *sys.argv], os.environ | settings)
+    os.execvpe(isolated[0], [*isolated, sys.executable, *sys.argv], os.environ | settings)
 
 
 if __name__ == "__main__":
