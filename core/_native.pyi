@@ -431,6 +431,66 @@ def misfit(info: ValueInfo, shape: Sequence[int], symbols: _Symbols, check_dims:
 def deliver(value: object, target: str | DeviceBackend, is_implied: bool, /) -> Any:
     """Hands a result off. If the caller did not name the target, NumPy stands in where that falls back."""
 
+class Placement:
+    """Where each request lies in a batch. It holds no tensor.
+
+    rows: each request's number of rows.
+    lengths: each request's lengths on `axes`.
+    padded: the batch's lengths on `axes`.
+    stacked: whether each request is one example, with no axis of rows.
+    frameworks: the name of each request's backend.
+    """
+
+    rows: tuple[int, ...]
+    lengths: tuple[tuple[int, ...], ...]
+    padded: tuple[int, ...]
+    axes: tuple[int, ...]
+    left: bool
+    stacked: bool
+    frameworks: Sequence[str]
+    def __init__(
+        self,
+        rows: Iterable[int],
+        lengths: Iterable[Iterable[int]],
+        padded: Sequence[int],
+        axes: Sequence[int],
+        left: bool,
+        stacked: bool,
+        frameworks: Sequence[str],
+    ) -> None: ...
+    def cut(self, array: _Array, trim: bool, /) -> list[_Array]: ...
+    def indices(self, shape: Sequence[int], trim: bool, /) -> list[tuple[Any, ...]]:
+        """The index of each request's part, for an output that is no array of numbers."""
+    def mask(self, dtype: DTypeLike, allocate: Callable[..., View] | None, /) -> _Array: ...
+
+class Column:
+    """One input's tensor in each request."""
+
+    rank: int
+    dtype: DType
+    strings: _Array | None
+    """If given, the tensors hold indices into these. Index 0 is the padding."""
+    def place(
+        self,
+        axes: Sequence[int],
+        stacked: bool,
+        left: bool,
+        multiple_of: int,
+        frameworks: Sequence[str],
+        known: list[Placement],
+        /,
+    ) -> Placement:
+        """One of `known`, or a new one that it adds there. An InputError has the request's `index`."""
+    def join(
+        self, where: Placement, filler: _Array | None, allocate: Callable[..., View] | None, /
+    ) -> _Array: ...
+
+def read_column(values: list[Any], /) -> Column | None:
+    """None unless all are frameworks' tensors on the host, of one dtype and without metadata."""
+
+def frameworks_of(columns: dict[Any, list[Any]], count: int, /) -> list[str]:
+    """For each request, the backend of its first tensor."""
+
 def set_thread_count(wanted: int, quota: int, /) -> None: ...
 def thread_count() -> int: ...
 def instruction_sets() -> list[str]: ...

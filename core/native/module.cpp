@@ -289,6 +289,6 @@ NB_MODULE(_native, module) {
   module.def("connect", [](nb::handle functions) { callbacks = functions.inc_ref(); });
   for (auto bind : {bind_storage, bind_types, bind_new_views, bind_view_functions, bind_rearranging,
                     bind_slicing, bind_target, bind_importer, bind_copy_loops, bind_verbs, bind_tensor_calls,
-                    bind_normalize, bind_model_calls})
+                    bind_normalize, bind_model_calls, bind_batch_calls})
     bind(module);
 }

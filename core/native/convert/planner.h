@@ -99,5 +99,6 @@ void bind_verbs(nb::module_& module);
 void bind_tensor_calls(nb::module_& module);
 void bind_normalize(nb::module_& module);
 void bind_model_calls(nb::module_& module);
+void bind_batch_calls(nb::module_& module);
 
 }  // namespace tw
