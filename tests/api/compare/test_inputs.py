@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import logging
+import multiprocessing
 import threading
 
 import numpy as np
@@ -41,6 +42,14 @@ class Tagged(dict):
     __init__ = Plain.__init__
 
 
+class Proxy:
+    def __init__(self, seen):
+        self.target = Plain(seen)
+
+    def __getattr__(self, name):
+        return getattr(self.target, name)
+
+
 @dataclasses.dataclass
 class Record:
     seen: object
@@ -53,10 +62,11 @@ def local(seen):
     made = Local(seen)
     made.me, made.hook, made.lock, made.log = made, lambda: 0, threading.Lock(), logging.getLogger("x")
     made.others = torch.eye(2).to_sparse(), np.array([{}]), torch.float16, torch.device("cpu"), bytearray(2)
+    made.between_processes = multiprocessing.Lock()
     return made
 
 
-@pytest.mark.parametrize("holder", [Plain, Slotted, Tagged, Record, local])
+@pytest.mark.parametrize("holder", [Plain, Slotted, Tagged, Proxy, Record, local])
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_an_object_of_any_class_is_left_untouched(holder, wrapped):
     def grow(x, state):
