@@ -2,14 +2,16 @@
 
 import re
 import runpy
+import shlex
 
 import onnx
 import pytest
 
 from support import ROOT, models, run_python
+from support.command import tensorway
 from support.pages import run_examples
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # tests/adapters/cuda runs the page that needs a GPU.
 WITH_EXAMPLES = [page for page in PAGES if "```py" in page.read_text("utf-8") and page.name != "cuda.md"]
 
@@ -18,11 +20,20 @@ def page_id(page):
     return page.name
 
 
+def commands(page):
+    found = re.findall(r"^tensorway (\w+ \S+\.\w+.*)$", page.read_text("utf-8"), re.MULTILINE)
+    assert found
+    return found
+
+
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=page_id)
 def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(models.sum_and_product(), "model.onnx")
     run_examples(page)
+    if page.name == "recipes.md":  # its examples have made the files that the commands read
+        for line in dict.fromkeys(commands(page) + commands(ROOT / "README.md")):
+            tensorway(*shlex.split(line))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_id)
@@ -31,6 +42,12 @@ def test_tables_are_current_and_links_lead_somewhere(page):
     assert runpy.run_path(ROOT / "docs/tables.py")["regenerated"](text) == text, "run `make docs`"
     for link in re.findall(r"\]\((?!http|#)([^)#]+)", text):
         assert (page.parent / link).exists(), link
+
+
+def test_the_readme_leads_to_every_page_and_the_recipes_to_every_example():
+    readme, recipes = ((ROOT / name).read_text("utf-8") for name in ("README.md", "docs/recipes.md"))
+    assert [page.name for page in PAGES[1:] if f"{page.name})" not in readme] == []
+    assert [each.name for each in (ROOT / "examples").glob("*.py") if f"/{each.name})" not in recipes] == []
 
 
 def run_example(name):
