@@ -13,14 +13,14 @@ LINK_TO_SOURCE = re.compile(r"(?<=\]\()((?:\.\./)*)(examples[\w/.]*|LICENSE)(?=\
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
     pages = [ROOT / "README.md", ROOT / "CONTRIBUTING.md"]
-    pages += [path for path in sorted((ROOT / "docs").rglob("*")) if path.suffix in (".md", ".svg")]
+    pages += [path for path in sorted((ROOT / "docs").rglob("*")) if path.suffix in (".md", ".svg", ".css")]
     site = [file for file in files if file.src_dir != config.docs_dir]  # the theme's
     for page in pages:
         name = page.relative_to(ROOT).as_posix()
         site.append(File(name, str(ROOT), config.site_dir, config.use_directory_urls))
     for name in {name for page in pages for _, name in LINK_TO_SOURCE.findall(page.read_text("utf-8"))}:
         if (ROOT / name).exists():  # otherwise MkDocs reports the link
-            text = listing(name)
+            text = f"---\nsearch: {{exclude: true}}\n---\n{listing(name)}"
             site.append(
                 File.generated(config, f"{name}.md", content=text, inclusion=InclusionLevel.NOT_IN_NAV)
             )
