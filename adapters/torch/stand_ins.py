@@ -51,6 +51,20 @@ def with_forward(
     return stand_in
 
 
+class Caller(torch.nn.Module):
+    """Runs `function(module)` on the module itself.
+
+    transformers marks the model whose layers it has hooked. It would hook them again for each twin.
+    """
+
+    def __init__(self, module: torch.nn.Module, function: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self.module, self._function = module, function
+
+    def forward(self) -> Any:
+        return self._function(self.module)
+
+
 class AbsentWeight(torch.Tensor):
     """A weight's shape, dtype and device. On the meta device it would draw a pipeline's inputs there."""
 
@@ -111,7 +125,7 @@ def without_weights(module: torch.nn.Module) -> torch.nn.Module:
                 continue
             try:
                 state[name] = copy.deepcopy(value, memo)
-            except TypeError:  # a lock, a file
+            except (TypeError, RuntimeError):  # a lock, a file, a list of tensors with a gradient history
                 state[name] = value
         vars(memo[id(part)]).update(state)
     hollow: torch.nn.Module = memo[id(module)]

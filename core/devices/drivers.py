@@ -68,6 +68,9 @@ class Driver(Protocol):
 
     def devices(self) -> Sequence[Device]: ...
 
+    def kernel_obstacle(self, device: Device) -> str | None:
+        """Why `run` cannot work on a device where all else does."""
+
     def device_of(self, address: int) -> Device:
         """Where a pointer leads. It raises for one that the driver does not know."""
 
@@ -111,6 +114,8 @@ def _load(family: str) -> Driver | str:
         return str(error).rstrip(".")
     except TensorwayError:
         raise
+    except ImportError as error:  # a framework may bring some of the extra's packages, and not the rest
+        return f"a package cannot be imported ({gist(error)}). Install the extra: tensorway[{family}]"
     except Exception as error:  # a broken install must not stop a framework from carrying data
         return f"the packages of tensorway[{family}] are broken ({type(error).__name__}: {gist(error)})"
 

@@ -223,6 +223,7 @@ void bind_view_functions(nb::module_& module) {
   });
   module.def("on_host", [](int kind) { return on_host(to_device({kind, 0})); });
   module.def("is_on_host", [](const View& view) { return on_host(view.live().device); });
+  module.def("is_on_cpu", [](const View& view) { return view.live().device.device_type == kDLCPU; });
   module.def("span", [](const View& view) {
     return std::pair(view.live().address + view.low, view.address + view.high);
   });
@@ -288,6 +289,6 @@ NB_MODULE(_native, module) {
   module.def("connect", [](nb::handle functions) { callbacks = functions.inc_ref(); });
   for (auto bind : {bind_storage, bind_types, bind_new_views, bind_view_functions, bind_rearranging,
                     bind_slicing, bind_target, bind_importer, bind_copy_loops, bind_verbs, bind_tensor_calls,
-                    bind_normalize, bind_model_calls})
+                    bind_normalize, bind_model_calls, bind_batch_calls})
     bind(module);
 }
