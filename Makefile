@@ -17,7 +17,7 @@ export CXX := $(PYTHON) "$(CURDIR)/.ci/reuse_objects.py" $(CXX)
 export PIP_COMPILE := false
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: wheels test-wheels setup demo test test-downloads test-native sanitize fuzz lint format bench gpu-kit docs clean
+.PHONY: setup demo test test-downloads test-native sanitize fuzz lint format bench gpu-kit docs site wheels test-wheels clean
 
 setup: $(READY)
 
@@ -78,6 +78,10 @@ gpu-kit:
 
 docs: $(READY)
 	$(BIN)/python docs/tables.py
+
+# The API reference formats its signatures with ruff.
+site: $(READY)
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build
 
 wheels:
 	$(PYTHON) wheels/build.py

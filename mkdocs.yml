@@ -57,6 +57,7 @@ nav:
       - docs/recipes.md
       - docs/terms.md
       - docs/command-line.md
+      - docs/platforms.md
   - Tensors:
       - docs/hand-offs.md
       - docs/dtypes.md

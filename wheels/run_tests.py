@@ -20,7 +20,8 @@ from targets import ARM, DIST, LINUX, MACOS, ROOT, WINDOWS, Target
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 CONSTRAINTS = ROOT / "constraints.txt"
 DEVELOPERS_TOOLS = {"build", "import-linter", "matplotlib", "mypy", "pyright", "ruff"}
-GPU = {"cuda-bindings", "nvidia-cuda-nvrtc", "cupy-cuda13x"}
+DEVELOPERS_TOOLS |= {"mkdocs-material", "mkdocstrings"}
+GPU = {"cuda-bindings", "cuda-core", "nvidia-cuda-nvrtc", "cupy-cuda13x"}
 # A short run has only these, and runs what most depends on the compiler and the system.
 FEW = {"numpy", "ml_dtypes", "click", "rich", "pytest", "hypothesis", "onnx", "safetensors"}
 SHORT_TESTS = [
@@ -40,6 +41,7 @@ MODULES = {
     "tritonclient": "tritonclient grpc",
     "apache-tvm-ffi": "tvm_ffi",
     "cuda-bindings": "cuda",
+    "cuda-core": "cuda",
     "cupy-cuda13x": "cupy",
     "opencv-python-headless": "cv2",
     "pillow": "PIL",
@@ -105,7 +107,7 @@ def passes(python: Interpreter, left_out: set[str], tests: list[str]) -> bool:
     pip += ["--force-reinstall", "--no-deps", "--no-warn-script-location", "--root-user-action=ignore"]
     if python.call(*pip, "tensorway", cwd=DIST):
         return False
-    modules = " ".join(sorted(MODULES.get(name, name) for name in left_out))
+    modules = " ".join(sorted({MODULES.get(name, name) for name in left_out}))
     print(f"Left out: {modules}", flush=True)
     pytest = ["-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "left_out", *tests]
     if "cuda-bindings" in left_out:  # which that folder's conftest.py imports
