@@ -70,8 +70,9 @@ class Arena(tw.Runtime, tw.Runner):
 
     def run(self, inputs, options):
         self.given = inputs
-        total, product = self.memory[:, : len(inputs["a"])]
-        total[...], product[...] = both(**self.given).values()
+        results = both(**self.given)  # read once, so that a race gives wrong values and no error
+        total, product = self.memory[:, : len(results["sum"])]
+        total[...], product[...] = results.values()
         return [total, product]
 
 
