@@ -62,14 +62,12 @@ def own_share(fast, generate):
 
 def measure(model, prompt, folder, threads, apart):
     """apart: as docs/bridge.md advises, so that neither library's idle threads slow the other."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(Path(folder, "model.onnx"), options)
+    plain, options = onnxruntime.SessionOptions(), onnxruntime.SessionOptions()
+    plain.intra_op_num_threads = options.intra_op_num_threads = threads
     if apart:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
         options.add_session_config_entry("session.force_spinning_stop", "1")
     fast = tw.bridge(model, prompt, path=folder, options=options)
+    session = onnxruntime.InferenceSession(Path(folder, "model.onnx"), plain)
 
     def generate(either):
         torch.set_num_threads(1 if apart and either is fast else threads)
