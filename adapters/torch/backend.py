@@ -58,9 +58,9 @@ def native_device(where: Device) -> torch.device:
 
 
 def _to_capsule(value: torch.Tensor) -> object:
-    """For releases without the exchange API."""
+    """For releases without the exchange API. A capsule holds its tensor, and so would hold the graph."""
     as_bytes = value.dtype in FROM_TORCH and FROM_TORCH[value.dtype] not in _DLPACK_DTYPES
-    return to_dlpack(value.view(torch.uint8) if as_bytes else value)
+    return to_dlpack(value.detach().view(torch.uint8) if as_bytes else value.detach())
 
 
 def _freeze_storage(value: torch.Tensor) -> None:
@@ -209,6 +209,11 @@ def _why_no_plain_memory(value: torch.Tensor) -> str | None:
             return "the torch tensor's storage holds no data: it was freed, or never filled"
     except RuntimeError as error:
         return f"the torch tensor has no memory of its own, as inside vmap or tracing ({gist(error)})"
+    try:  # releases without the exchange API check the bounds before tensorway can
+        value.detach().as_strided(value.shape, value.stride())
+    except RuntimeError as error:
+        if "out of bounds" in str(error):
+            return "the torch tensor reaches past the end of its storage, which was shrunk"
     return None
 
 

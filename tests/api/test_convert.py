@@ -3,7 +3,6 @@ import collections
 import dataclasses
 import inspect
 import pickle
-import sys
 import threading
 import types
 
@@ -18,22 +17,6 @@ import tensorway as tw
 from support.frameworks import HAS, TYPES, address, assert_same, make, np_dtype, read, sample
 
 A = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
-
-
-@pytest.mark.parametrize("source", TYPES)
-@pytest.mark.parametrize("target", [*TYPES, "onnxruntime", "tensorway"])
-def test_a_plain_hand_off_enters_no_python_frame(source, target):
-    x, calls = make(source, A), []
-    tw.convert(x, target)
-    sys.setprofile(
-        lambda frame, event, _: calls.append(frame.f_globals["__name__"]) if event == "call" else None
-    )
-    try:
-        tw.convert(x, target, copy=False)
-        tw.as_tensor(x)
-    finally:
-        sys.setprofile(None)
-    assert not [name for name in calls if name.startswith("tensorway")]
 
 
 @pytest.mark.parametrize("framework", TYPES)

@@ -5,12 +5,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from onnxruntime import OrtValue
+from onnxruntime.capi._pybind_state import OrtValue  # the wrapper has no from_dlpack in 1.22
 
 import tensorway as tw
 
 from support import capsules
 from support.capsules import IS_COPIED, LegacyProducer, Producer
+from support.frameworks import torch_dtype
 
 HANDLE = 0x10000
 OPAQUE = {"opencl": 4, "vulkan": 7, "metal": 8, "webgpu": 15}
@@ -58,10 +59,10 @@ def test_a_tensor_outside_its_opaque_buffer_is_refused(fields):
 def test_pinned_memory_is_the_cpus_unless_a_consumer_asks_for_its_own_type(kind):
     array = tw.zeros(4).numpy()
     tensor = tw.from_dlpack(Producer(array, device=(kind, 0)))
-    torch.from_dlpack(tensor)[0] = 1
-    np.from_dlpack(tensor)[1] = 2
+    viewed = np.from_dlpack(tensor)  # read-only in NumPy 2.1
+    torch.from_dlpack(tensor)[:2] = torch.tensor([1, 2])
     assert OrtValue.from_dlpack(tensor.__dlpack__()).data_ptr() == array.ctypes.data
-    assert jax.dlpack.from_dlpack(tensor).tolist() == array.tolist() == [1, 2, 0, 0]
+    assert jax.dlpack.from_dlpack(tensor).tolist() == viewed.tolist() == array.tolist() == [1, 2, 0, 0]
     assert (tensor.__dlpack_device__(), exported(tensor, dl_device=(kind, 0))[2]) == ((1, 0), kind)
 
 
@@ -148,9 +149,10 @@ def test_a_device_does_not_hide_a_copy_from_from_dlpack():
 def test_no_float4_capsule_suits_both_pytorch_and_onnx_runtime():
     """Ours follows dlpack.h. If a framework comes to take both forms, one capsule could serve all."""
     tensor = tw.as_tensor(np.array([0.5, 1, -6, 0], ml_dtypes.float4_e2m1fn))
-    with pytest.raises(BufferError, match="lanes"):
+    # Releases from before float4 know no such code.
+    with pytest.raises((BufferError, RuntimeError), match=r"lanes|Unsupported code"):
         torch.from_dlpack(tensor)
-    paired = tensor.torch(copy=False)
-    assert paired.view(torch.uint8).tolist() == [0x21, 0x0F]
+    if torch_dtype("float4_e2m1fn"):
+        assert tensor.torch(copy=False).view(torch.uint8).tolist() == [0x21, 0x0F]
     with pytest.raises(RuntimeError, match="lanes"):
         OrtValue.from_dlpack(Producer(np.uint8([0x21, 0x0F]), dtype=(17, 4, 2)).capsule(versioned=False))

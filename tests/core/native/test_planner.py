@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import traceback
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorway as tw
+from tensorway.adapters.arrow import arrays
 
 from support import models
-from support.frameworks import TYPES, make
+from support.frameworks import ORT_VERSION, TYPES, make
 
 LENGTHS = itertools.count(2)
+# Older releases give too little through DLPack, so a hook in Python reads their tensors.
+OLD_HOOKS = {"_to_capsule"} if torch.__version__ < "2.13" else set()
+OLD_HOOKS |= {"_describe"} if ORT_VERSION < (1, 32) else set()
 
 
 def new_array(dtype=np.float32):
@@ -29,7 +34,8 @@ def frames(call, new_value):
     value, names = new_value(), []
 
     def note(frame, event, _):
-        if event == "call" and frame.f_globals["__name__"].startswith("tensorway"):
+        in_hook = any(each.f_code.co_name in OLD_HOOKS for each, _ in traceback.walk_stack(frame))
+        if event == "call" and frame.f_globals["__name__"].startswith("tensorway") and not in_hook:
             names.append(frame.f_code.co_qualname)
 
     sys.setprofile(note)
@@ -91,6 +97,12 @@ def test_convert_enters_no_python_frame_with_any_option(source, target):
         assert set(entered) <= (FREEZING if source == "parameter" else set()), options
 
 
+@pytest.mark.parametrize("source", TYPES)
+@pytest.mark.parametrize("target", [*TYPES, "onnxruntime", "tensorway"])
+def test_a_hand_off_that_must_share_enters_no_python_frame(source, target):
+    assert frames(lambda x: (tw.convert(x, target, copy=False), tw.as_tensor(x)), SOURCES[source]) == []
+
+
 VERBS = {
     "cast": lambda x: tw.cast(x, "int8"),
     "cast with copy": lambda x: tw.cast(x, "float32", copy=True),
@@ -150,7 +162,8 @@ def test_a_backend_in_python_pays_for_its_own_hooks_alone():
 
     bare = frames(lambda x: tw.convert(x, "numpy"), column)
     assert frames(lambda x: tw.convert(x, "torch", dtype="float16"), column) == bare
-    assert 0 < len(bare) <= 9
+    # Old releases of pyarrow do not export their memory as read-only, and take the longer hook.
+    assert 0 < len(bare) <= (9 if arrays.exports_read_only() else 11)
 
 
 @pytest.mark.parametrize(
