@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zipfile
 from functools import partial
 from math import prod
@@ -102,7 +103,9 @@ def write_npy(path: Path, contents: Contents) -> None:
 def check_npz(contents: Contents) -> None:
     for name in contents.entries:
         # A member's name ends at a NUL, and a careless unzip would follow "..".
-        if "\0" in name or ".." in name.replace("\\", "/").split("/")[:-1]:
+        # On Windows, zipfile turns a backslash into a slash.
+        is_changed = "\0" in name or name != name.replace(os.sep, "/")
+        if is_changed or ".." in name.replace("\\", "/").split("/")[:-1]:
             raise UnsupportedError(f"an .npz archive cannot hold the name {name!r}. Use .safetensors.")
 
 

@@ -30,7 +30,7 @@ def _parsed(index: Source) -> tuple[dict[str, str], dict[str, object]]:
     if not isinstance(places, dict) or not all(isinstance(each, str) for each in places.values()):
         raise FileError("it has no 'weight_map' from tensor names to files, so it is no index of shards")
     for file in set(places.values()):
-        if Path(file).is_absolute() or ".." in Path(file).parts or file.lower().endswith(".json"):
+        if Path(file).anchor or ".." in Path(file).parts or file.lower().endswith(".json"):
             raise FileError(f"it names {file!r}, which is not a shard in the index's own folder")
     places = {name: os.path.normpath(file) for name, file in places.items()}  # so that each is read once
     metadata = found["metadata"] if isinstance(found.get("metadata"), dict) else {}

@@ -1,5 +1,6 @@
 """What differs between systems. Every test runs on all of them, with NumPy alone."""
 
+import json
 import multiprocessing
 import os
 import subprocess
@@ -51,6 +52,26 @@ def test_the_command_prints_any_name_in_any_encoding(encoding):
     result = subprocess.run(command("inspect", f"{NAME}.npz"), capture_output=True, env=variables)
     assert result.returncode == 0, result.stderr
     assert NAME.encode(encoding, "backslashreplace") in result.stdout
+
+
+def test_a_name_with_a_backslash_is_kept_or_refused(tmp_path):
+    path, tensors = tmp_path / "x.npz", {"a\\b": np.ones(2)}
+    if os.name == "nt":
+        with pytest.raises(tw.UnsupportedError, match="cannot hold the name"):
+            tw.save(path, tensors)
+    else:
+        tw.save(path, tensors)
+        assert list(tw.load(path)) == list(tensors)
+
+
+@pytest.mark.parametrize(
+    "shard", ["/x.safetensors", *["\\x.safetensors", "D:x.safetensors"] * (os.name == "nt")]
+)
+def test_an_index_may_name_no_root_and_no_drive(tmp_path, shard):
+    index = tmp_path / "x.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"a": shard}}))
+    with pytest.raises(tw.FileError, match="not a shard in the index's own folder"):
+        tw.load(index)
 
 
 def test_a_spawned_process_takes_and_returns_tensors():
