@@ -60,7 +60,8 @@ if not TAG:
         LINK += [f"-L{sys.base_prefix}/libs", f"-lpython{sysconfig.get_config_var('py_version_nodot')}"]
 
 NEEDS_CLANG = """Building tensorway on Windows needs clang, and `{}` is not clang or was not found.
-MSVC cannot compile its vector code. Install LLVM, and put clang++ on PATH or name it in CXX.
+MSVC cannot compile its vector code. Install LLVM and the Visual Studio Build Tools, whose headers and
+libraries it uses, and put clang++ on PATH or name it in CXX.
 A wheel needs no compiler: there is one for 64-bit x86 Windows with each Python from 3.11 to 3.14."""
 
 
@@ -68,6 +69,13 @@ def is_clang():
     return (
         shutil.which(CXX[0]) and b"clang" in subprocess.run([*CXX, "--version"], capture_output=True).stdout
     )
+
+
+def notices():
+    """nanobind and its robin_map are compiled into the module, and their licences must go with it."""
+    header = (NANOBIND / "ext/robin_map/include/tsl/robin_map.h").read_text("utf-8")
+    licence = distribution("nanobind").read_text("licenses/LICENSE")
+    return "\n\n".join(["nanobind", licence, "robin_map", header[: header.index("#ifndef")]])
 
 
 class BuildNative(build_ext):
@@ -85,6 +93,7 @@ class BuildNative(build_ext):
         self.spawn([*CXX, *objects, *LINK, *words("LDFLAGS"), "-o", linked])
         module.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(linked, module)
+        module.with_name("NOTICES.txt").write_text(notices(), "utf-8")
 
     def compile(self, source):
         output = Path(self.build_temp, source).with_suffix(".o")

@@ -12,6 +12,7 @@ import tensorway as tw
 assert not find_spec("torch")
 assert not find_spec("onnxruntime")
 assert not find_spec("cuda")
+assert "Redistributions in binary form" in (Path(tw.__file__).parent / "core/NOTICES.txt").read_text()
 
 array = np.arange(6.0)
 tw.as_tensor(array).reshape((2, 3)).numpy()[1, 0] = 300
