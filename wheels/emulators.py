@@ -22,7 +22,12 @@ class Interpreter:
         command = [str(word) for word in (*self.command, *arguments)]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
         environment = inherited | self.variables | variables
-        return subprocess.call(command, cwd=cwd, env=environment, stdin=subprocess.DEVNULL)
+        # Through a pipe, as Python cannot start under Wine 8 if its output goes to a file.
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with subprocess.Popen(command, cwd=cwd, env=environment, **streams) as process:
+            for line in process.stdout:
+                print(line.decode(errors="replace"), end="", flush=True)
+        return process.returncode
 
 
 def _need(program: str, *packages: str) -> None:
