@@ -12,6 +12,7 @@ import os
 import signal
 import stat
 import threading
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,6 +22,7 @@ from tensorway._files import system
 from tensorway.core.errors import FileError, TensorwayError, gist
 
 _MOST_LINKS = 40
+_SWAP_SECONDS = 0.5
 _OPEN_LOCKS: dict[int, int] = {}
 """The descriptor of each running save's lock, and the thread that opened it."""
 
@@ -39,9 +41,9 @@ def staged(
     family: the names that the file has in each of its forms. Saves of one family take turns.
     replaces: gives the files of an earlier save that must go too, with those that refer to others first.
     """
-    target = Path(os.path.realpath(path)) if alone and not _is_cache_link(path) else path
-    family = family if target.name in family else (target.name,)
     try:
+        target = Path(os.path.realpath(path)) if alone and not _is_cache_link(path) else path
+        family = family if target.name in family else (target.name,)
         check_writable(target)
         with _workplace(target.parent, family) as folder:
             yield folder / "new" / target.name
@@ -89,6 +91,19 @@ def check_finished(folder: Path, concerns: Callable[[str], bool]) -> None:
                 f"a save is replacing it, or was killed while it did. If none is running, move the files in "
                 f"{str(ready)!r} into {str(folder)!r}, which completes the new version."
             )
+
+
+def comes_back(path: Path) -> bool:
+    """Waits for a file that is missing between two renames of a save, as one that is open is on Windows."""
+    deadline = time.monotonic() + _SWAP_SECONDS
+    while True:
+        try:
+            check_finished(path.parent, path.name.__eq__)
+            return path.exists()
+        except FileError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(0.005)
 
 
 def _names_in(folder: Path) -> list[str]:

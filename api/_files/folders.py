@@ -48,7 +48,9 @@ class Names:
         stem, variant, extension = map(re.escape, (self.stem, self.variant, f".{self.extension}"))
         number = r"-\d+-of-\d+"
         pattern = re.compile(f"{stem}({variant}({extension})?{number}|{number}{variant}){extension}")
-        return sorted(filter(pattern.fullmatch, os.listdir(folder)))
+        # Where the disk ignores case, as on Windows and macOS, our spelling leads to another's files too.
+        spelled = {self.stem + name[len(self.stem) :] for name in os.listdir(folder)}
+        return sorted(name for name in spelled if pattern.fullmatch(name) and os.path.lexists(folder / name))
 
 
 def is_index(name: str) -> bool:

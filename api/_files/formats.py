@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tensorway._files import folders, gguf_files, identify, numpy_files, onnx_files, raw_files, shards
 from tensorway._files import safetensors_files as safe
-from tensorway._files.atomic import check_finished, staged
+from tensorway._files.atomic import comes_back, staged
 from tensorway._files.contents import Contents, reading
 from tensorway._files.folders import Names
 from tensorway._files.pytorch import reader, writer
@@ -148,14 +148,15 @@ def read(path: Path, info: TensorInfo | None = None, mmap: bool | None = True) -
     return _read_file(path, None, info=info, mmap=mmap)[1]
 
 
-def _open(path: Path) -> Source:
+def _open(path: Path, retries: int = 3) -> Source:
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for a writer
             raise FileError("it is not a regular file")
         return Source(path)
     except FileNotFoundError:
-        check_finished(path.parent, path.name.__eq__)
-        raise
+        if not comes_back(path) or not retries:
+            raise
+    return _open(path, retries - 1)
 
 
 def _read_file(

@@ -5,7 +5,8 @@ import multiprocessing
 import os
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,31 @@ def test_the_command_prints_any_name_in_any_encoding(encoding):
     result = subprocess.run(command("inspect", f"{NAME}.npz"), capture_output=True, env=variables)
     assert result.returncode == 0, result.stderr
     assert NAME.encode(encoding, "backslashreplace") in result.stdout
+
+
+def test_a_load_waits_for_a_file_that_a_save_has_moved_aside(monkeypatch):
+    tw.save("x.npy", np.zeros(2))
+    rename, loads = os.replace, []
+    monkeypatch.setattr("tensorway._files.system.replace_at_once", lambda *_: False)
+
+    def replace(source, destination):
+        rename(source, destination)
+        if Path(destination).parent.name == "old":
+            loads.append(pool.submit(tw.load, "x.npy", "numpy"))
+            time.sleep(0.05)
+
+    monkeypatch.setattr(os, "replace", replace)
+    with ThreadPoolExecutor(1) as pool:
+        tw.save("x.npy", np.ones(2))
+    assert [each.result()["x"].tolist() for each in loads] == [[1, 1]]
+
+
+def test_old_shards_go_if_the_disk_takes_their_name_for_the_new_ones():
+    tw.save("Model.safetensors.index.json", {"a": np.ones(2), "b": np.ones(2)}, max_shard_bytes=16)
+    ignores_case, old = os.path.exists("model.safetensors.index.json"), set(os.listdir())
+    tw.save("model.safetensors.index.json", {"a": np.ones(2)})
+    new = {"model.safetensors.index.json", "model-00001-of-00001.safetensors"}
+    assert (len(old), set(os.listdir())) == (3, new if ignores_case else new | old)
 
 
 def test_a_name_with_a_backslash_is_kept_or_refused(tmp_path):
