@@ -25,6 +25,7 @@ needs_pool = pytest.mark.skipif(sys.platform != "linux", reason="a SharedPool ne
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc or namespaces")
 needs_fork = pytest.mark.skipif(WINDOWS, reason="Windows has no fork")
 needs_posix_files = pytest.mark.skipif(WINDOWS, reason="Windows has no owners, modes, FIFOs or ptys")
+needs_holes = pytest.mark.skipif(WINDOWS, reason="Windows fills a file that is made longer with zeros")
 needs_links = pytest.mark.skipif(WINDOWS and not _makes_links(), reason="cannot make symbolic links")
 
 if WINDOWS:

@@ -15,12 +15,13 @@ import tensorway as tw
 
 from support import models
 from support.command import as_json, command, refusal, tensorway, without
-from support.systems import PEAK, needs_posix_files
+from support.systems import PEAK, needs_holes, needs_posix_files
 
 NO_FRAMEWORKS = without("torch", "onnxruntime", "onnx")
 GRID = np.arange(24, dtype=np.float32).reshape(1, 2, 3, 4)
 
 
+@needs_holes
 def test_inspect_lists_a_terabyte_without_reading_it_or_any_framework():
     header = json.dumps({"w": {"dtype": "F32", "shape": [2**19, 2**19], "data_offsets": [0, 2**40]}}).encode()
     Path("huge.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
