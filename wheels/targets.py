@@ -1,5 +1,6 @@
 """The Pythons and platforms that get a wheel, and the installing of what each needs into build/wheels."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ REQUIREMENTS = ROOT / "wheels/requirements.txt"
 ZIG_CACHE = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(WORK / "zig"))
 PYTHONS = ("3.11", "3.12", "3.13", "3.14")
 GLIBC = "2.28"  # as PyTorch and ONNX Runtime require
+MACOS_VERSION = "11.0"  # the first for Arm
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,11 @@ LINUX = _manylinux("x86_64", "linux-64")
 ARM = _manylinux("aarch64", "linux-aarch64")
 WINDOWS = Platform("win_amd64", "win-64", ".cp{}-win_amd64.pyd", b"MZ", "x86_64-windows-gnu")
 MACOS = Platform(
-    "macosx_11_0_arm64", "osx-arm64", ".cpython-{}-darwin.so", b"\xcf\xfa\xed\xfe\x0c", "aarch64-macos.11.0"
+    f"macosx_{MACOS_VERSION.replace('.', '_')}_arm64",
+    "osx-arm64",
+    ".cpython-{}-darwin.so",
+    b"\xcf\xfa\xed\xfe\x0c",
+    f"aarch64-macos.{MACOS_VERSION}",
 )
 
 
@@ -102,7 +108,9 @@ def conda(name: str, *arguments: str) -> Path:
     if not shutil.which("micromamba"):
         sys.exit("The compilers and Pythons come from conda-forge. Put micromamba on PATH.")
     create = ["micromamba", "create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
-    return made(name, arguments, lambda folder: run(*create, "--no-pyc", "--prefix", folder, *arguments))
+    # The Pythons for macOS ask for its version, which micromamba cannot find on Linux.
+    env = os.environ | {"CONDA_OVERRIDE_OSX": MACOS_VERSION}
+    return made(name, arguments, lambda to: run(*create, "--no-pyc", "--prefix", to, *arguments, env=env))
 
 
 def tools() -> Path:
