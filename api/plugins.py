@@ -17,9 +17,9 @@ from tensorway.core.devices.drivers import Stream
 from tensorway.core.errors import gist, type_name
 from tensorway.core.exchange import marks
 from tensorway.core.exchange.copied import Copied, gathered
+from tensorway.core.locks import fork_safe_lock
 from tensorway.core.models.callables import CallableRunner, named_outputs
 from tensorway.core.models.gradients import Layer, Place, Pullback, places, replaced
-from tensorway.core.models.locks import fork_safe_lock
 from tensorway.core.models.recording import Recording
 from tensorway.core.models.runtime import copy_of
 from tensorway.core.models.trees import map_tensors, tensors_in

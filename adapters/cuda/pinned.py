@@ -5,7 +5,6 @@ from __future__ import annotations
 import mmap
 import os
 import sys
-import threading
 from collections.abc import Callable
 
 from cuda.bindings import driver as cu
@@ -17,6 +16,7 @@ from tensorway.core import _native
 from tensorway.core._native import Storage
 from tensorway.core.devices.drivers import Stream
 from tensorway.core.errors import ArgumentError, OutOfMemoryError, TensorwayError
+from tensorway.core.locks import RLock
 from tensorway.core.types.device import Device
 
 _LIMIT = "TENSORWAY_PINNED_MIB"
@@ -67,7 +67,7 @@ class PinnedPool:
         """The bytes in the pool's blocks, lent or idle."""
         self._reaper = reaper
         self._idle: list[_Block] = []  # destructors append to it, without the lock
-        self._lock = threading.Lock()
+        self._lock = RLock()
 
     def lend(self, size: int, kind: int, user: Stream | None = None) -> Storage | None:
         """Memory labelled with that DLPack kind, or None if the pool is full.

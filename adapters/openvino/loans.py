@@ -4,10 +4,8 @@ An ov.Tensor takes no attribute that could name its Storage. And in OpenVINO 202
 keeps shared memory alive: a region of it, or the alias that a request gives back, does not.
 """
 
-from threading import RLock
-
 from tensorway import Storage
-from tensorway.plugins import Marks, mark
+from tensorway.plugins import Marks, fork_safe_lock, mark
 
 
 class Loans:
@@ -17,7 +15,7 @@ class Loans:
         # lies in that cell or in the next.
         self._by_cell: dict[tuple[int, int], Marks] = {}
         self._scales: tuple[int, ...] = ()
-        self._adding = RLock()
+        self._adding = fork_safe_lock()
 
     def add(self, tensor: object, storage: Storage) -> None:
         """Notes the loan until the tensor is gone."""

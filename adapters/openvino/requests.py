@@ -7,7 +7,6 @@ the two must never meet.
 from collections.abc import Callable
 from contextlib import nullcontext
 from queue import SimpleQueue
-from threading import RLock
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -68,7 +67,7 @@ class _Fixed(Requests):
 
 
 _BY_MODEL: WeakValueDictionary[int, Requests] = WeakValueDictionary()
-_FILING = RLock()
+_FILING = fork_safe_lock()
 
 
 def requests_of(compiled: Any, dynamic: bool) -> Requests:

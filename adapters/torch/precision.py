@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 
-_LOCK = threading.Lock()
+from tensorway.plugins import fork_safe_lock
+
+_LOCK = fork_safe_lock()
 _UNDO = ExitStack()
 _users = 0
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
@@ -246,28 +245,33 @@ def as_path(path: object) -> Path:
     return Path(text)
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turns whatever a format's library raises into one line that names the file and the cause."""
-    try:
-        yield
-    except MissingFrameworkError:
-        raise
-    except MemoryError as error:
-        raise OutOfMemoryError(f"cannot read {str(path)!r}: it does not fit in memory") from error
-    except Exception as error:
+class reading:
+    """Turns whatever a format's library raises into one line that names the file and the cause.
+
+    As a generator it would, from Python 3.12 on, form a cycle with the error, and so keep the file mapped.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = str(path)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, Exception) or isinstance(error, MissingFrameworkError):
+            return
         if isinstance(error, FileError) and str(error).startswith("cannot read "):
-            raise  # of a shard, which names itself
+            return  # of a shard, which names itself
+        start = f"cannot read {self._path!r}"
+        if isinstance(error, MemoryError):
+            raise OutOfMemoryError(f"{start}: it does not fit in memory") from error
         if isinstance(error, FileNotFoundError | NotADirectoryError):
-            raise NoSuchFileError(f"cannot read {str(path)!r}: there is no such file") from None
+            raise NoSuchFileError(f"{start}: there is no such file") from None
         # EINVAL comes of seeking to an offset that a damaged file gave.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-            failure = FileError(f"cannot read {str(path)!r}: {gist(error)}")
+            failure = FileError(f"{start}: {gist(error)}")
             failure.errno = error.errno
             raise failure from error
-        cause = (
-            gist(error)
-            if isinstance(error, TensorwayError)
-            else f"it is truncated or damaged ({gist(error)})"
-        )
-        raise FileError(f"cannot read {str(path)!r}: {unreadable(str(path)) or cause}") from error
+        is_ours = isinstance(error, TensorwayError)
+        cause = gist(error) if is_ours else f"it is truncated or damaged ({gist(error)})"
+        raise FileError(f"{start}: {unreadable(self._path) or cause}") from error

@@ -12,7 +12,7 @@ from tensorway.core.backends.base import BaseBackend
 from tensorway.core.copy.reasons import Reason
 from tensorway.core.devices import streams
 from tensorway.core.errors import ModelError, ModelTimeoutError, type_name
-from tensorway.core.models.locks import fork_safe_lock
+from tensorway.core.locks import fork_safe_lock
 from tensorway.core.models.runtime import Runner, RunOptions, copy_of
 from tensorway.core.models.trees import map_tensors, tensors_in
 

@@ -10,7 +10,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
-from threading import RLock
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +17,7 @@ import numpy as np
 from tensorway.core import _native, frameworks
 from tensorway.core.backends.base import BaseBackend
 from tensorway.core.errors import PluginError, gist, type_name
+from tensorway.core.locks import RLock
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

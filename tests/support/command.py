@@ -15,6 +15,7 @@ def command(*arguments, before=""):
 
 def tensorway(*arguments, code=0, before=""):
     result = subprocess.run(command(*arguments, before=before), capture_output=True, text=True, timeout=300)
+    result.stderr = result.stderr.replace("Failed to create DXGI factory.\n", "")  # ORT's, under Wine
     assert result.returncode == code, result.stdout + result.stderr
     assert "Traceback" not in result.stderr
     return result

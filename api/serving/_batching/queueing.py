@@ -14,6 +14,7 @@ from math import prod
 from typing import Any
 
 from tensorway.core.errors import ClosedError
+from tensorway.core.locks import RLock
 from tensorway.serving import _pickling
 from tensorway.serving._batching.joint_runs import Call
 from tensorway.serving._errors import QueueFullError
@@ -77,7 +78,7 @@ class Queue:
         self.max_batch, self._max_queue = max_batch, max_queue
         self.may_pad = True
         self.stats = BatcherStats()
-        self._lock = threading.RLock()  # the garbage collector may close a Batcher on any thread
+        self._lock = RLock()  # the garbage collector may close a Batcher on any thread
         self._changed = threading.Condition(self._lock)
         self._waiting: list[Request] = []
         self._rows = 0

@@ -9,7 +9,6 @@ from __future__ import annotations
 import mmap
 import os
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -23,6 +22,7 @@ import numpy as np
 
 from tensorway.core import _native
 from tensorway.core._native import View
+from tensorway.core.locks import RLock
 from tensorway.core.tensors import pickles
 from tensorway.core.types import device
 from tensorway.core.types.info import TensorInfo, stored_fields
@@ -120,7 +120,7 @@ class Segment:
         self._timeout = memory[_TIMEOUT : _TIMEOUT + 8].view(np.float64)
         self._tickets = Tickets(memory[_TICKETS : _TICKETS + _tickets.NBYTES])
         self._cursor = _DATA
-        self._threads = threading.Lock()
+        self._threads = RLock()
         self._leave = self._locks.unlocking(_MUTEX)
         self._leases: dict[Slot, weakref.ref[Lease]] = {}
         self._sender = 0
@@ -137,6 +137,8 @@ class Segment:
 
         It is no context manager, since Ctrl-C could land in that one's own code, with the locks held.
         """
+        if self._threads._is_owned():  # type: ignore[attr-defined]
+            raise SharedMemoryError("the pool was called from within its own call, as by a signal handler")
         waits = None
         while True:
             with self._threads:
@@ -324,7 +326,7 @@ class _StillUnlocking(Exception):
 _SEGMENTS: weakref.WeakValueDictionary[bytes, Segment] = weakref.WeakValueDictionary()
 _VISITED: dict[bytes, Segment] = {}
 """Other processes' pools stay mapped between messages: mapping the pages again costs more than a copy."""
-_ATTACHING = threading.RLock()
+_ATTACHING = RLock()
 _FORKING: list[Segment] = []
 
 

@@ -15,7 +15,7 @@ import tensorway as tw
 
 from support import models
 from support.command import as_json, command, refusal, tensorway, without
-from support.systems import PEAK, needs_holes, needs_posix_files
+from support.systems import PEAK, WINE, needs_holes, needs_posix_files
 
 NO_FRAMEWORKS = without("torch", "onnxruntime", "onnx")
 GRID = np.arange(24, dtype=np.float32).reshape(1, 2, 3, 4)
@@ -114,6 +114,7 @@ def test_a_training_checkpoint_is_inspected_and_converted_without_pytorch():
     torch.testing.assert_close(safetensors.torch.load_file("out/model.safetensors"), {"w": weight.bfloat16()})
 
 
+@pytest.mark.skipif(WINE, reason="Wine keeps the pages that a process gives back")
 @pytest.mark.parametrize(
     "header", [{"descr": "<f4", "fortran_order": True}, {"descr": ">f4", "fortran_order": False}]
 )

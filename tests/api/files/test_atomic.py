@@ -103,7 +103,8 @@ def test_ctrl_c_at_any_step_leaves_one_version_and_no_folder(call, monkeypatch):
         if next(calls) >= first:  # and again, as an impatient user does
             signal.raise_signal(signal.SIGINT)
 
-    for first in range(3):  # noqa: B007 - interrupting reads it
+    steps = 1 if WINDOWS and call == "unlink" else 3  # there, the system removes the old shards
+    for first in range(steps):  # noqa: B007 - interrupting reads it
         tw.save(path, {name: np.zeros(4) for name in "ab"}, max_shard_bytes=32)
         names, calls = sorted(os.listdir()), itertools.count()
         with monkeypatch.context() as patch:

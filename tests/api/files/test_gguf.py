@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 import tensorway as tw
 
 from support.surgery import convert, inspect
+from support.systems import is_mapped
 
 KINDS = gguf.GGMLQuantizationType
 VALUES = np.random.default_rng(0).standard_normal((3, 512), np.float32)
@@ -104,3 +105,4 @@ def test_a_cut_file_or_a_false_count_is_refused():
         Path("x.gguf").write_bytes(data)
         with pytest.raises(tw.FileError, match="truncated"):
             tw.load("x.gguf", dequantize=True)
+        assert not is_mapped("x.gguf")

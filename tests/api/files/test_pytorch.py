@@ -4,6 +4,7 @@ import argparse
 import collections
 import copyreg
 import dataclasses
+import gc
 import io
 import pickle
 import struct
@@ -292,6 +293,7 @@ def test_an_object_is_never_lost_in_silence():
         assert Path("a.pt").read_bytes() == before
         assert f"left out: {name}" in convert("a.pt b.pt")["notes"][0]
         assert torch.load("b.pt")["epoch"] == 3
+        gc.collect()  # torch.save leaves its tensors in a cycle, and Windows writes over no mapped file
     convert("a.pt a.pt --exclude x")
     assert list(torch.load("a.pt")) == ["w", "epoch"]
 

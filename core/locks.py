@@ -1,20 +1,32 @@
-"""Locks that a forked child never finds held by a thread that it lacks."""
+"""Locks that neither Ctrl-C nor a fork leaves held."""
 
 from __future__ import annotations
 
+import _thread
 import os
-import threading
 from typing import Any
 from weakref import WeakSet
 
+
+class RLock(_thread.RLock):  # type: ignore[misc]
+    """Python 3.14 may run a signal's handler between a built-in `__enter__` and its block.
+
+    If the handler raises, nothing releases the lock. It runs none after an `__enter__` that is in Python.
+    """
+
+    def __enter__(self) -> bool:  # type: ignore[override]
+        # A handler may run after any call of a built-in function, but not after `in`.
+        return True in iter(self.acquire, False)
+
+
 _LOCKS: WeakSet[Any] = WeakSet()
-_FORKING = threading.RLock()
+_FORKING = RLock()
 _HELD: list[Any] = []
 
 
 def fork_safe_lock() -> Any:
     """An RLock. A fork waits until no other thread holds it, so that what it guards is whole in the child."""
-    made = threading.RLock()
+    made = RLock()
     with _FORKING:
         _LOCKS.add(made)
     return made
