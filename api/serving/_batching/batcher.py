@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import math
-import time
 import weakref
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
@@ -18,7 +17,7 @@ from tensorway.serving._arguments import seconds
 from tensorway.serving._batching import checks
 from tensorway.serving._batching.joint_runs import Call
 from tensorway.serving._batching.padding import Padding, require_batch_axis
-from tensorway.serving._batching.queueing import BatcherStats, Queue, Request
+from tensorway.serving._batching.queueing import BatcherStats, Queue, Request, clock
 from tensorway.serving._batching.worker import Worker, expire
 
 
@@ -97,7 +96,7 @@ class Batcher:
         if timeout is not None:
             patience = seconds(timeout, "timeout")
             wait = min(wait, patience / 2)  # it must not expire by waiting for company
-        call, now = Call(self._model, self._padding, inputs, outputs), time.monotonic()
+        call, now = Call(self._model, self._padding, inputs, outputs), clock()
         if expired := self._queue.put(Request(call, future, now, now + patience, now + wait)):
             expire(expired)
 

@@ -19,6 +19,8 @@ from tensorway.serving import _pickling
 from tensorway.serving._batching.joint_runs import Call
 from tensorway.serving._errors import QueueFullError
 
+clock = time.perf_counter  # on Windows, before Python 3.13, monotonic ticks only every 16 ms
+
 _MOST_PADDING = 0.1
 _FREE_PADDING = 32
 """Positions of padding in each input that are taken to cost less than another run."""
@@ -152,12 +154,12 @@ class Queue:
             while not (self._waiting and (self._is_enough() or self.closed)):
                 if self.closed:
                     return None
-                left = self._due - time.monotonic() if self._waiting else threading.TIMEOUT_MAX
+                left = self._due - clock() if self._waiting else threading.TIMEOUT_MAX
                 if left <= 0:
                     break
                 self._is_idle = True
                 self._changed.wait(min(left, threading.TIMEOUT_MAX))
-            now = time.monotonic()
+            now = clock()
             expired = self._prune(now)
             batch = self._pick() if self._waiting else []
             taken = set(batch)

@@ -13,7 +13,7 @@ import tensorway as tw
 
 from support import models
 from support.networks import image, network, with_fault
-from support.systems import needs_links
+from support.systems import WINDOWS, needs_links
 
 WEIGHTED = [
     "stem",
@@ -169,6 +169,8 @@ def test_a_model_whose_file_was_overwritten_is_not_compared_with_itself(opened, 
     save(2)
     loaded = opened("m.onnx")
     assert len(tw.compare(loaded, "m.onnx", layers=True).notes) == 1  # about the random inputs
+    if WINDOWS and external:
+        pytest.skip("Windows lets nothing overwrite the data that ONNX Runtime has mapped")
     if opened is onnxruntime.InferenceSession:  # which does not know when it read its file
         save(2.000001)
         assert "If it was overwritten" in str(tw.compare(loaded, "m.onnx", layers=True))
