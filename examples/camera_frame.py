@@ -4,6 +4,7 @@ The C library's malloc and free stand for a video decoder's SDK, which lends fra
 """
 
 import ctypes
+import sys
 
 import cv2
 from onnx import TensorProto, helper
@@ -12,7 +13,7 @@ import tensorway as tw
 
 WIDTH, HEIGHT, PITCH = 640, 426, 768
 
-sdk = ctypes.CDLL(None)
+sdk = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)
 sdk.malloc.restype = ctypes.c_void_p
 
 

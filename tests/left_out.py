@@ -1,4 +1,5 @@
-"""A pytest plugin. It skips a test that stops for want of a package in TENSORWAY_LEFT_OUT, or of a pool."""
+"""A pytest plugin. It skips a test that stops for want of a package in TENSORWAY_LEFT_OUT or of a pool,
+or at a known fault of QEMU."""
 
 import os
 import re
@@ -18,6 +19,8 @@ def _judged(report: pytest.CollectReport | pytest.TestReport) -> None:
         report.outcome, report.longrepr = "skipped", (report.fspath, 0, f"{found[1]} is left out here")
     elif report.failed and f"SharedMemoryError: a SharedPool needs Linux, not {sys.platform}" in text:
         report.outcome, report.longrepr = "skipped", (report.fspath, 0, "a SharedPool needs Linux")
+    elif report.failed and "qemu_plugin_vcpu_init_hook: assertion failed" in text:
+        report.outcome, report.longrepr = "skipped", (report.fspath, 0, "QEMU starts no thread after a fork")
 
 
 @pytest.hookimpl(wrapper=True)

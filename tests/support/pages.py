@@ -12,5 +12,7 @@ def run_examples(page):
             continue
         session = doctest.DocTestParser().get_doctest(code, names, page.name, str(page), 0)
         runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
-        assert runner.run(session, clear_globs=False).failed == 0
+        report = []
+        if runner.run(session, out=report.append, clear_globs=False).failed:
+            raise AssertionError("".join(report))
         names = session.globs
