@@ -271,7 +271,10 @@ class reading:
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             failure = FileError(f"{start}: {gist(error)}")
             failure.errno = error.errno
-            raise failure from error
+            try:
+                raise failure from error
+            finally:
+                del failure  # or this frame and the error would form a cycle
         is_ours = isinstance(error, TensorwayError)
         cause = gist(error) if is_ours else f"it is truncated or damaged ({gist(error)})"
         raise FileError(f"{start}: {unreadable(self._path) or cause}") from error
