@@ -86,7 +86,7 @@ def test_a_checkpoint_keeps_its_nesting_unless_it_is_renamed():
 @pytest.mark.usefixtures("checkpoint")
 def test_a_dry_run_lists_the_result_and_writes_nothing():
     done = convert("c.pt out/deep/ --select state_dict --dtype bf16 --max-shard-size 20 --dry-run")
-    assert Path(done["destination"]) == Path("out/deep/model.safetensors.index.json")
+    assert done["destination"] == str(Path("out/deep/model.safetensors.index.json"))
     assert done["planned"][0] == {"name": "net.0.weight", "dtype": "bfloat16", "shape": [2, 3], "nbytes": 12}
     with pytest.raises(tw.UnsupportedError, match="bfloat16"):
         convert("c.pt out.npz --dtype bf16 --dry-run")
