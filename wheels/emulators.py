@@ -38,7 +38,9 @@ def _need(program: str, *packages: str) -> None:
 
 
 def _under_wine(python: Path) -> Interpreter:
-    _need("wine", "wine", "wine64")
+    # The preloader reserves the addresses that Windows fixes. Without it, Linux now and then puts the
+    # heap on one, and that process fails to start with "[WinError 1359] Internal error".
+    _need("/usr/lib/wine/wine64-preloader", "wine", "wine64", "wine64-preloader")
     variables = {
         "WINEPREFIX": str(targets.WORK / "wine"),
         "WINEDEBUG": "-all",
