@@ -6,6 +6,7 @@ DEMO_READY := $(VENV)/.demo-installed
 
 # The tests that also run under AddressSanitizer and on the oldest frameworks.
 NATIVE_TESTS := tests/core $(wildcard tests/adapters/test_*.py tests/api/test_*.py) tests/api/model
+NATIVE_TESTS += tests/api/serving/test_batching.py
 THREAD_TESTS := tests/core/copy/test_threads.py
 GPU_TESTS := tests/adapters/cuda
 # WORKERS=0 runs the tests in one process.

@@ -3,6 +3,7 @@
 CXX, CXXFLAGS and LDFLAGS have their usual meanings. To build for another Python or platform, as
 wheels/build.py does, set TENSORWAY_TAG to the wheel's tag and SETUPTOOLS_EXT_SUFFIX to its module suffix,
 and give the headers of that Python and its NumPy in CXXFLAGS, and on Windows its library in LDFLAGS.
+TENSORWAY_RUNTIME_LICENCE names the licence file of a C runtime that the compiler links in.
 """
 
 import os
@@ -75,7 +76,10 @@ def notices():
     """nanobind and its robin_map are compiled into the module, and their licences must go with it."""
     header = (NANOBIND / "ext/robin_map/include/tsl/robin_map.h").read_text("utf-8")
     licence = distribution("nanobind").read_text("licenses/LICENSE")
-    return "\n\n".join(["nanobind", licence, "robin_map", header[: header.index("#ifndef")]])
+    parts = ["nanobind", licence, "robin_map", header[: header.index("#ifndef")]]
+    if runtime := os.environ.get("TENSORWAY_RUNTIME_LICENCE"):
+        parts += ["The C runtime", Path(runtime).read_text("utf-8")]
+    return "\n\n".join(parts)
 
 
 class BuildNative(build_ext):

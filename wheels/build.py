@@ -76,6 +76,8 @@ def build_wheel(target: Target, sdist: Path) -> Path:
     variables = {name: shlex.join(map(str, words)) for name, words in toolchain(target).items()}
     variables["TENSORWAY_TAG"] = target.tag
     variables["SETUPTOOLS_EXT_SUFFIX"] = target.platform.suffix.format(target.digits)
+    if target.platform is WINDOWS:
+        variables["TENSORWAY_RUNTIME_LICENCE"] = str(targets.zig().parent / "lib/libc/mingw/COPYING")
     variables |= targets.ZIG_CACHE
     for old in DIST.glob(f"tensorway-*-{target.tag}.whl"):
         old.unlink()

@@ -169,7 +169,7 @@ def test_a_model_whose_file_was_overwritten_is_not_compared_with_itself(opened, 
     save(2)
     loaded = opened("m.onnx")
     assert len(tw.compare(loaded, "m.onnx", layers=True).notes) == 1  # about the random inputs
-    if WINDOWS and external:
+    if WINDOWS and external and opened in (tw.Model, onnxruntime.InferenceSession):
         pytest.skip("Windows lets nothing overwrite the data that ONNX Runtime has mapped")
     if opened is onnxruntime.InferenceSession:  # which does not know when it read its file
         save(2.000001)

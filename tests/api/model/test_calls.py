@@ -202,7 +202,7 @@ def test_a_model_from_a_file_or_bytes_pickles_with_its_settings(runtime, monkeyp
 
 
 def test_a_stored_pickle_opens():
-    model = pickle.loads((Path(__file__).parent / "stored/format-1-model.pickle").read_bytes())
+    model = pickle.loads((Path(__file__).parent / "stored/format-2-model.pickle").read_bytes())
     assert model([1, 2]).y.tolist() == [-1, -2]
 
 

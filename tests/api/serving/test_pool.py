@@ -6,6 +6,7 @@ import math
 import os
 import pickle
 import random
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ import torch
 import tensorway as tw
 from tensorway import serving
 from tensorway.serving import SharedPool
+from tensorway.serving._pool.segment import Segment
 
 from support import frameworks, run_python
 from support.frameworks import DTYPES, assert_same, sample
@@ -318,3 +320,17 @@ def test_every_dtype_can_be_written_in_place(pool):
         tensor = pool.empty((3, 5), name)
         tw.as_tensor(sample(name, (3, 5))).copy_to(tensor)
         assert_same(through_pickle(tensor).numpy(), sample(name, (3, 5)))
+
+
+def test_a_signal_handler_that_calls_the_pool_from_within_its_call_is_refused(pool, monkeypatch):
+    kept = pool.put(np.arange(8))
+    previous = signal.signal(signal.SIGUSR1, lambda *_: pool.put(np.ones(8)))
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(Segment, "_room", lambda *_: signal.raise_signal(signal.SIGUSR1))
+            with pytest.raises(serving.SharedMemoryError, match="from within its own call"):
+                pool.put(np.zeros(8))
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert pool.available == 4096 - 64
+    assert (pool.put(np.ones(8)).tolist(), kept.tolist()) == ([1] * 8, list(range(8)))
