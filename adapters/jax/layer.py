@@ -12,10 +12,12 @@ from jax.custom_derivatives import SymbolicZero
 
 import tensorway as tw
 from tensorway import InputError, ModelError, Outputs, UnsupportedError
-from tensorway.adapters.jax.values import canonical, require_fit, to_jax
+from tensorway.adapters.jax.values import KeyOrder, canonical, require_fit, to_jax
 from tensorway.plugins import Layer, Place, places, replaced, tensors_in, type_name
 
 _MAX_PROGRAMS = 256
+_MASKED = 1e3
+"""A larger output may be a mask, such as -1e9, which says nothing of the others' rounding errors."""
 
 jax.tree_util.register_pytree_node(
     Outputs,
@@ -52,14 +54,15 @@ class ModelFunction:
         kinds = [
             (each.shape, each.dtype) if isinstance(each, jax.Array) else (type(each), each) for each in leaves
         ]
-        key = (tuple(inputs), tree, tuple(kinds), canonical(np.int64))
+        order = KeyOrder.of(list(inputs.values()))
+        key = (tuple(inputs), tree, order, tuple(kinds), canonical(np.int64))
         try:
             program = self._programs.get(key)
         except TypeError as error:
             raise InputError(f"an input that is no array must be hashable, as under jit: {error}") from None
         if program is None:
             self._check(parameters)
-            program = _Program(self._layer, tuple(inputs), tree, leaves)
+            program = _Program(self._layer, tuple(inputs), tree, order, leaves)
             if len(self._programs) >= _MAX_PROGRAMS:
                 self._programs.clear()
             self._programs[key] = program
@@ -82,8 +85,12 @@ class ModelFunction:
 class _Program:
     """The function for one set of shapes and other arguments."""
 
-    def __init__(self, layer: Layer, names: tuple[Any, ...], tree: Any, leaves: list[Any]) -> None:
-        self._layer, self._names, self._tree = layer, names, tree
+    def __init__(
+        self, layer: Layer, names: tuple[Any, ...], tree: Any, order: KeyOrder, leaves: list[Any]
+    ) -> None:
+        self._layer, self._names, self._tree, self._order = layer, names, tree, order
+        self._requests: list[list[int]] = []
+        """Each choice of arrays whose gradients JAX has asked for."""
         self._others = [(at, each) for at, each in enumerate(leaves) if not isinstance(each, jax.Array)]
         arrays = [each for each in leaves if isinstance(each, jax.Array)]
         self._takes = list(map(_kind, arrays))
@@ -151,6 +158,7 @@ class _Program:
         for at, each in self._others:
             leaves.insert(at, each)
         parameters, values = jax.tree.unflatten(self._tree, leaves)
+        self._order.restore(values)
         return parameters, dict(zip(self._names, values, strict=True))
 
     def _run(self, arrays: list[Any], wanted: tuple[Any, ...]) -> tuple[dict[str, Any], Any]:
@@ -178,18 +186,20 @@ class _Program:
 
     def _forward(self, primals: list[Any]) -> tuple[list[Any], Any]:
         arrays = [each.value for each in primals]
-        # JAX keeps the structure of residuals, so this dict's keys tell the backward pass what is wanted.
-        wanted = {
-            at: None
-            for at, each in enumerate(primals)
-            if each.perturbed and _is_float(each.value.dtype, True)
-        }
+        wanted = [
+            at for at, each in enumerate(primals) if each.perturbed and _is_float(each.value.dtype, True)
+        ]
+        if wanted not in self._requests:
+            self._requests.append(wanted)
         keys = tuple(self._keys[at] for at in wanted) if self._layer.has_gradients else ()
         outputs = self._values(keys, arrays)
-        return outputs, (wanted, arrays, outputs)
+        # An empty array's shape tells the backward pass what is wanted. The residuals' structure cannot:
+        # JAX keeps a trace of this method for each request, but only the structure that it saw last.
+        return outputs, (jax.numpy.empty((0, self._requests.index(wanted))), arrays, outputs)
 
     def _backward(self, residuals: Any, cotangents: list[Any]) -> tuple[list[Any]]:
-        wanted, arrays, outputs = residuals
+        request, arrays, outputs = residuals
+        wanted = self._requests[request.shape[-1]]
         given = {
             at: (each, output)
             for at, (each, output) in enumerate(zip(cotangents, outputs, strict=True))
@@ -208,10 +218,7 @@ class _Program:
                 _require_same(order[at][0], found[order[at]], np.asarray(output))
             gradients = pullback({order[at]: np.asarray(each).copy() for at, (each, _) in given.items()})
             for key, buffer in zip(keys, out, strict=True):
-                if key in gradients:
-                    _store(f"the gradient of {key!r}", gradients[key], buffer)
-                else:
-                    np.asarray(buffer)[...] = 0
+                np.asarray(buffer)[...] = gradients.get(key, 0)  # which also undoes `cast_inputs`
 
         results = _called_back(compute, [self._takes[at] for at in wanted], arrays, given)
         return (list(map(dict(zip(wanted, results, strict=True)).get, range(len(arrays)))),)
@@ -258,8 +265,9 @@ def _require_same(name: str, again: Any, first: Any) -> None:
         return
     tolerance = 1e-3 if tw.dtype(first.dtype).bits >= 32 else 5e-2
     again, first = again.astype(np.complex128), first.astype(np.complex128)
-    scale = np.abs(first[np.isfinite(first)]).max(initial=0)
-    if again.shape != first.shape or not np.allclose(again, first, 0, tolerance * scale, equal_nan=True):
+    sizes = np.abs(first)
+    slack = tolerance * sizes.max(initial=0, where=sizes < _MASKED)
+    if again.shape != first.shape or not np.allclose(again, first, tolerance, slack, equal_nan=True):
         raise ModelError(
             f"the output {name!r} changed when the model ran again for the backward pass, so the gradient "
             "would be wrong. Keep its weights still until then, and pass any random numbers in as inputs."

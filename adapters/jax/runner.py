@@ -13,7 +13,7 @@ import numpy as np
 import tensorway as tw
 from tensorway import Device, RunOptions, ValueInfo
 from tensorway.adapters.jax.backend import BACKEND
-from tensorway.adapters.jax.values import to_jax
+from tensorway.adapters.jax.values import KeyOrder, to_jax
 from tensorway.plugins import (
     DTYPES,
     CallableRunner,
@@ -35,6 +35,7 @@ class _Plan(NamedTuple):
 
     names: tuple[Any, ...]
     tree: Any
+    order: KeyOrder
     others: tuple[tuple[int, type, Any], ...]
     """The position, type and value of each leaf that is no array."""
     wanted: tuple[tuple[int, ...], ...]
@@ -81,7 +82,8 @@ class JaxRunner(CallableRunner):
         else:
             plan, arrays = self._plan(inputs, ())
             is_fresh = _is_hashable(plan)
-            result = (self._compiled_call if is_fresh else self._call)(plan, arrays)
+            result, key_order = (self._compiled_call if is_fresh else self._call)(plan, arrays)
+            key_order.restore(result)
         return _owned(named_outputs(result), inputs, is_fresh and options.returns != BACKEND.name)
 
     def vjp(
@@ -89,7 +91,9 @@ class JaxRunner(CallableRunner):
     ) -> tuple[dict[str, Any], Pullback]:
         plan, arrays = self._plan(inputs, wanted)
         compiles = self._is_jitted and _is_hashable(plan)
-        result, saved, residuals = (self._compiled_forward if compiles else self._forward)(plan, arrays)
+        forward = self._compiled_forward if compiles else self._forward
+        (result, key_order), saved, residuals = forward(plan, arrays)
+        key_order.restore(result)
         jax.block_until_ready(residuals)  # type: ignore[no-untyped-call]
         leaves = jax.tree.leaves(result)
         positions = {id(leaf): at for at, leaf in enumerate(leaves) if _is_inexact(leaf)}
@@ -121,17 +125,18 @@ class JaxRunner(CallableRunner):
         for at, each in enumerate(arrays if wanted else ()):
             positions[id(each)] = (*positions.get(id(each), ()), at)
         found = places(inputs) if wanted else {}
-        return _Plan(
-            tuple(inputs), tree, others, tuple(positions[id(found[each])] for each in wanted)
-        ), arrays
+        where = tuple(positions[id(found[each])] for each in wanted)
+        return _Plan(tuple(inputs), tree, KeyOrder.of(list(inputs.values())), others, where), arrays
 
-    def _call(self, plan: _Plan, arrays: list[Any]) -> Any:
+    def _call(self, plan: _Plan, arrays: list[Any]) -> tuple[Any, KeyOrder]:
         leaves = list(arrays)
         for at, _, leaf in plan.others:
             leaves.insert(at, leaf)
         *values, state = jax.tree.unflatten(plan.tree, leaves)
+        plan.order.restore(values)
         arguments, keywords = self.arguments(dict(zip(plan.names, values, strict=True)))
-        return self._function(*([state] if self._state else []), *arguments, **keywords)
+        result = self._function(*([state] if self._state else []), *arguments, **keywords)
+        return result, KeyOrder.of(result)
 
     def _forward(self, plan: _Plan, arrays: list[Any]) -> tuple[Any, _Saved, list[Any]]:
         def call(*primals: Any) -> tuple[list[Any], Any]:

@@ -1,7 +1,9 @@
-"""Other frameworks' tensors as JAX takes them while its 64-bit mode is off."""
+"""What JAX would change in a value: 64-bit dtypes while that mode is off, and the order of dicts."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -40,3 +42,33 @@ def to_jax(leaf: Any, cast: bool = False, device: Device | None = None) -> Any:
     if not cast or narrow.kind in "iu":
         require_fit(tw.convert(leaf, "numpy", device="cpu"), narrow)
     return tw.convert(leaf, "jax", narrow, device)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class KeyOrder:
+    """The order of each dict in a pytree. JAX sorts the keys of those that it rebuilds."""
+
+    keys: tuple[tuple[Any, ...], ...]
+
+    @classmethod
+    def of(cls, tree: object) -> KeyOrder:
+        return cls(tuple(map(tuple, _dicts_in(tree))))
+
+    def restore(self, rebuilt: object) -> None:
+        for each, keys in zip(_dicts_in(rebuilt), self.keys, strict=True) if self.keys else ():
+            if tuple(each) != keys:
+                for key in keys:
+                    each[key] = each.pop(key)
+
+
+def _dicts_in(tree: object) -> list[Any]:
+    found = []
+
+    def note(node: object) -> bool:
+        if type(node) in (dict, defaultdict):
+            found.append(node)
+        return False
+
+    jax.tree.leaves(tree, is_leaf=note)
+    return found

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from tensorway import Outputs, UnsupportedError
+from tensorway import ModelError, Outputs, UnsupportedError
 from tensorway.plugins import Layer, Place, places, replaced
 
 _DETACHED = ("ort", "openvino", "torch")
@@ -30,6 +30,8 @@ class _Crossing(torch.autograd.Function):
             call.outputs, ctx.pullback = call.layer.vjp(call.inputs, call.wanted, {}, "torch")
             # The pullback may read the inputs' memory, so autograd must object if they change.
             ctx.save_for_backward(*tensors)
+            # Under saved_tensors_hooks it does not, as it takes the hooks' copies for what is read.
+            ctx.versions = [(each, each._version) for each in tensors]
         else:
             call.outputs = call.layer.run(call.inputs, "torch")
         results = _tensors(call.outputs)
@@ -44,10 +46,12 @@ class _Crossing(torch.autograd.Function):
         if torch.is_grad_enabled():  # the second derivative would pass for zero
             raise UnsupportedError("a Model gives first derivatives only, so create_graph=True is refused")
         _ = ctx.saved_tensors
+        if any(each._version != version for each, version in ctx.versions):
+            raise ModelError("an input of the layer was changed in place before backward. Pass a clone.")
         cotangents = {key: each for key, each in zip(ctx.results, given, strict=True) if each is not None}
         found = ctx.pullback(cotangents) if cotangents else {}
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            del ctx.pullback  # with all that it saved, as autograd frees its own
+            del ctx.pullback, ctx.versions  # with all that it saved, as autograd frees its own
         others = len(ctx.needs_input_grad) - 1 - len(ctx.wanted)
         return (None, *map(found.get, ctx.wanted), *[None] * others)
 

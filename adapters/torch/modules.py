@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections import Counter
 from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -66,6 +66,8 @@ class ModuleRunner(CallableRunner):
         super().__init__(_signature(module.forward))
         self._module = module
         self.device = device
+        self._watched: set[str] = set()
+        """The parameters that have been replaced once under a Watch, which is too slow for every call."""
 
     def prepare(self, info: ValueInfo, value: object, cast: bool) -> Any:
         device = None if self.device == CPU else self.device
@@ -119,13 +121,15 @@ class ModuleRunner(CallableRunner):
             module, originals = (
                 gradients.with_parameters(self._module, weights) if weights else (self._module, {})
             )
-            return module(*arguments, **keywords), originals
+            with nullcontext() if self._watched.issuperset(weights) else gradients.Watch(originals):
+                return module(*arguments, **keywords), originals
 
         result, originals = evaluating(self._module, True, call)
         results = named_outputs(result)
         outputs = places(results)
         if originals:
             gradients.require_unused(originals, outputs.values())
+            self._watched.update(weights)
         # A checkpointed part runs again in the backward pass, and must do so in the same mode.
         pullback = partial(evaluating, self._module, False, gradients.pull, outputs, tracked)
         return map_tensors(gradients.read_only, results), pullback

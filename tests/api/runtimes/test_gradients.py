@@ -9,6 +9,7 @@ import pytest
 import torch
 from jax.test_util import check_grads
 from torch import nn
+from torch.autograd.graph import allow_mutation_on_saved_tensors, saved_tensors_hooks
 
 import tensorway as tw
 
@@ -246,7 +247,9 @@ class Apply(nn.Module):
     ("function", "words"),
     [
         (lambda x: x * torch.rand_like(x), "changed when the model ran again"),
+        (lambda x: (x + torch.rand_like(x)).masked_fill(x < 0, -1e9), "changed when the model ran again"),
         (lambda x: x.detach() * 2, "have no gradient"),
+        (lambda x: x.detach() * nn.Parameter(torch.ones(1)), "have no gradient"),
         (lambda x: x[x > 0], "may not change a shape"),
         (lambda x: (x, x.sum().item()), "holds a float"),
         (lambda x: (x, x.long() << 40), "int32 cannot"),
@@ -281,6 +284,139 @@ def test_a_parameter_that_cannot_be_replaced_is_an_error():
     module.linear = nn.Linear(2, 2)
     function = tw.Model(module).as_jax()
     with pytest.raises(tw.UnsupportedError, match="cannot be replaced"):
+        function.apply(function.parameters(), X)
+
+
+A, B = jnp.float32([1, 2, 3]), jnp.float32([2, 3, 5])
+GRADIENTS = {
+    "of_a": lambda f: jax.grad(lambda a: f(a, B).sum())(A),
+    "of_b": lambda f: jax.grad(lambda b: f(A, b).sum())(B),
+    "of_both": lambda f: jax.grad(lambda a, b: f(a, b).sum(), (0, 1))(A, B),
+    "scan": lambda f: jax.grad(lambda b: jax.lax.scan(lambda a, _: (f(a, b), 0), A, length=2)[0].sum())(B),
+    "vmap": lambda f: jax.grad(lambda b: jax.vmap(f, (0, None))(jnp.stack([A, B]), b).sum())(B),
+    "checkpoint": lambda f: jax.grad(jax.checkpoint(lambda b: f(A, b).sum()))(B),
+}
+
+
+class Product(nn.Module):
+    def forward(self, a, b):
+        return a * b * b
+
+
+@jitted_or_not
+@pytest.mark.parametrize(
+    "order",
+    ["of_both scan", "of_b of_a vmap", "of_b of_a checkpoint", "checkpoint of_a of_b", "scan of_a of_both"],
+)
+def test_a_gradient_does_not_depend_on_those_taken_before_it(wrap, order):
+    function = wrap(tw.Model(Product()).as_jax())
+    for name in order.split():
+        assert np.array_equal(GRADIENTS[name](function), GRADIENTS[name](Product().forward)), name
+
+
+def test_a_module_in_jax_gets_its_dicts_in_the_callers_order():
+    function = tw.Model(Apply(lambda parts: torch.cat(list(parts[0].values())))).as_jax()
+    assert function([{"z": A, "a": B}]).tolist() == [*A, *B]
+    assert function([{"a": B, "z": A}]).tolist() == [*B, *A]
+    found = jax.grad(lambda z, a: function([{"z": z, "a": a}])[0], (0, 1))(A, B)
+    assert np.array_equal(found, [[1, 0, 0], [0, 0, 0]])
+
+
+def in_order(parts):
+    first, second = parts.values()
+    return {"mean": first * 2, "logvar": {"z": second * 3, "a": second}}
+
+
+def in_flax(function):
+    from flax import nnx
+
+    class Wrapper(nnx.Module):
+        def __call__(self, parts):
+            return function(parts)
+
+    return Wrapper()
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, in_flax], ids=["function", "flax"])
+@pytest.mark.parametrize("tracks", [False, True])
+def test_a_jax_layer_keeps_the_order_of_dicts_with_and_without_gradients(wrap, tracks):
+    layer, x = tw.Model(wrap(in_order), "jax").as_torch(), torch.ones(1, requires_grad=tracks)
+    for first, second in ("za", "az"):
+        mean, logvar = layer({first: x, second: x * 5})
+        assert (mean.item(), [each.item() for each in logvar.values()]) == (2, [15, 5])
+        if tracks:
+            assert torch.autograd.grad(mean + logvar["z"], x)[0].item() == 17
+
+
+@pytest.mark.parametrize(
+    "hooks",
+    [lambda: saved_tensors_hooks(torch.clone, lambda each: each), allow_mutation_on_saved_tensors],
+    ids=["copying", "allow_mutation"],
+)
+def test_an_input_that_changed_is_noticed_under_hooks_that_save_tensors(hooks):
+    layer, x = tw.Model(jax.jit(lambda x: x * jnp.sin(x))).as_torch(), tracked(64) * 1
+    with hooks():
+        loss = layer(x).sum()
+        x.mul_(3)
+        with pytest.raises(tw.ModelError, match="changed in place"):
+            loss.backward()
+
+
+@pytest.mark.parametrize(("own", "given"), [("bfloat16", "float32"), ("float32", "bfloat16")])
+def test_the_gradient_of_an_input_that_is_cast_has_the_inputs_dtype(own, given):
+    module = nn.Linear(2, 1).to(getattr(torch, own))
+    nn.init.constant_(module.weight, 3)
+    found = jax.grad(lambda x: tw.Model(module, cast_inputs=True).as_jax()(x).sum())(jnp.ones(2, given))
+    assert (found.dtype.name, found.tolist()) == (given, [3, 3])
+
+
+def test_an_output_that_does_not_depend_on_an_input_gives_it_zero():
+    function = tw.Model(Apply(lambda pair: (pair[0] * 2, pair[1] * 2))).as_jax()
+    assert jax.grad(lambda a: function([a, B])[1].sum() + a.sum())(A).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "use", [torch.Tensor.item, lambda gain: (1 - gain).argmin(), lambda gain: torch.cat([gain]).detach()]
+)
+def test_a_parameter_that_is_reached_by_a_reference_without_a_gradient_is_an_error(use):
+    module = Apply(lambda x: x * use(module.gain))
+    module.gain = nn.Parameter(torch.ones(1))
+    function = tw.Model(module).as_jax()
+    for _ in range(2):
+        with pytest.raises(tw.UnsupportedError, match="'gain' cannot be replaced"):
+            function.apply(function.parameters(), X)
+
+
+def test_a_reference_may_read_a_parameters_shape_and_dtype():
+    module = nn.Sequential(nn.Linear(2, 2), Apply(lambda x: x.to(weight.dtype) + weight.size(0)))
+    weight, function = module[0].weight, tw.Model(module).as_jax()
+    zeros = jax.tree.map(jnp.zeros_like, function.parameters())
+    assert function.apply(zeros, X).tolist() == [[2, 2]] * 3
+
+
+def test_a_compiled_modules_parameter_is_an_error():
+    function = tw.Model(torch.compile(nn.Linear(2, 2), backend="eager")).as_jax()
+    with pytest.raises(tw.UnsupportedError, match="cannot be replaced"):
+        function.apply(function.parameters(), X)
+
+
+def test_a_parameter_that_evaluation_merged_away_is_an_error():
+    class Lora(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.change, self.weight, self.merged = nn.Parameter(torch.ones(2)), torch.ones(2), False
+
+        def train(self, mode=True):
+            if mode == self.merged:
+                self.weight, self.merged = self.weight + self.change.data * (-1 if mode else 1), not mode
+            return super().train(mode)
+
+        def forward(self, x):
+            return x * (self.weight if self.merged else self.weight + self.change)
+
+    function = tw.Model(Lora()).as_jax()
+    assert np.array_equal(function(X), X * 2)
+    with pytest.raises(tw.UnsupportedError, match=r"'change'.*merged"):
         function.apply(function.parameters(), X)
 
 
