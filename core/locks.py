@@ -4,6 +4,11 @@ from __future__ import annotations
 
 import _thread
 import os
+import sys
+from functools import partial
+from itertools import takewhile
+from operator import methodcaller
+from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
@@ -19,9 +24,15 @@ class RLock(_thread.RLock):  # type: ignore[misc]
         return True in iter(self.acquire, False)
 
 
+class _Hold(partial[None]):
+    """Releases a lock when it is dropped. No Python runs for that, so no signal's handler can prevent it."""
+
+    __del__ = partial.__call__
+
+
 _LOCKS: WeakSet[Any] = WeakSet()
 _FORKING = RLock()
-_HELD: list[Any] = []
+_HELD: list[_Hold] = []
 
 
 def fork_safe_lock() -> Any:
@@ -32,28 +43,45 @@ def fork_safe_lock() -> Any:
     return made
 
 
+def _hold(locks: list[Any], timeout: float) -> Any:
+    """Takes them in order, and returns the first that stays busy. Each is taken and noted without Python."""
+    taken = takewhile(methodcaller("acquire", timeout=timeout), locks)
+    _HELD.extend(map(partial(_Hold, RLock.release), taken))
+    return next((each for each in locks if not each._is_owned()), None)
+
+
 def _hold_all() -> None:
-    # A thread may hold one lock and want another, so none is kept while waiting for long.
+    # Python drops what a fork's hook raises and forks anyway, so Ctrl-C has to wait until after the fork.
+    interrupt = None
     while True:
-        _FORKING.acquire()
-        _HELD.append(_FORKING)
-        for each in list(_LOCKS):
-            if not each.acquire(timeout=0.05):
-                break
-            _HELD.append(each)
-        else:
+        try:
+            _hold([_FORKING], -1)
+            if busy := _hold(list(_LOCKS), 0.05):
+                _HELD.clear()  # a thread may hold one lock and want another, so none is kept for long
+                with busy:
+                    continue
+            if interrupt and (caller := sys._getframe().f_back):
+                _raise_in(caller, interrupt)
             return
-        _release_all()
-        with each:
-            pass
+        except (MemoryError, RecursionError):  # these would come again
+            raise
+        except BaseException as error:
+            interrupt = error
 
 
-def _release_all() -> None:
-    held = _HELD[::-1]
-    _HELD.clear()
-    for each in held:
-        each.release()
+def _raise_in(frame: FrameType, error: BaseException) -> None:
+    """Raises it when that frame goes on, in this process only. A signal would be lost in the next hook."""
+    parent, tracer, own = os.getpid(), sys.gettrace(), frame.f_trace
+
+    def resume(*_: object) -> Any:
+        frame.f_trace, frame.f_trace_opcodes = own, False
+        sys.settrace(tracer)
+        if os.getpid() == parent:
+            raise error
+
+    frame.f_trace, frame.f_trace_opcodes = resume, True
+    sys.settrace(lambda *_: None)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_hold_all, after_in_parent=_release_all, after_in_child=_release_all)
+    os.register_at_fork(before=_hold_all, after_in_parent=_HELD.clear, after_in_child=_HELD.clear)
