@@ -253,6 +253,7 @@ class Model:
             if info := self._declared.get(name):
                 if info.dtype is not view.dtype:
                     raise InputError(f"into[{name!r}] is {view.dtype}, but the output is {info}")
+                destinations.require_quant(name, info.quant)
                 if problem := self._signature.misfit(info, view.shape, symbols):
                     raise InputError(f"into[{name!r}] {problem}")
         return destinations

@@ -16,11 +16,14 @@ from tensorway.core.copy.reasons import Reason
 from tensorway.core.devices import drivers, transfers
 from tensorway.core.errors import ArgumentError, InputError, TensorwayError, UnsupportedError, located
 from tensorway.core.exchange import containers
+from tensorway.core.models.runtime import copy_of
 from tensorway.core.tensors import writes
 from tensorway.core.tensors.tensor import Tensor
 from tensorway.core.types.device import Device
+from tensorway.core.types.quant import Quant
 
 _ELSEWHERE = Reason("the runtime did not write this output in place", "into")
+_IN_THE_WAY = Reason("the output lies on an input that another output is written to", "into")
 _Span = tuple[int, int, Any]
 """A view's first address, the one after its last, and its key."""
 
@@ -50,22 +53,32 @@ class Destinations:
 
     def clear_of(self, feeds: dict[Any, Any], device: Device) -> dict[str, Tensor]:
         """Those that a runtime on that device may write while it still reads its inputs."""
-        views: dict[Any, View] = dict(self.views.items())
+        inputs = {}
         for at, leaf in enumerate(containers.tensors_in(feeds)):
             with suppress(UnsupportedError):  # strings and sequences
-                views[at] = _native.describe(leaf)[0]
-        on_inputs = {
-            key
-            for pair in _neighbours(views)
-            if (pair[0] in self.views) != (pair[1] in self.views)
-            and _native.overlap(*map(views.__getitem__, pair))
-            for key in pair
-        }
+                inputs[at] = _native.describe(leaf)[0]
+        on_inputs = self._overlapping(inputs)
         return {
             name: _native.to_tensor(view)
             for name, view in self.views.items()
             if (view.device.on_host or view.device == device) and name not in on_inputs
         }
+
+    def _overlapping(self, others: dict[int, View]) -> set[str | int]:
+        """The keys of each buffer and each of the others that overlap one another."""
+        views: dict[Any, View] = dict((*self.views.items(), *others.items()))
+        return {
+            key
+            for pair in _neighbours(views)
+            if (pair[0] in others) != (pair[1] in others) and _native.overlap(*map(views.__getitem__, pair))
+            for key in pair
+        }
+
+    def require_quant(self, name: str, quant: Quant | None) -> None:
+        """Stored integers are written as they are, so a buffer with another Quant would misread them."""
+        own = _quant(self.views[name])
+        if quant and own not in (None, quant):
+            raise InputError(f"into[{name!r}] has {own}, but the output has {quant}")
 
     def mark_written(self) -> None:
         """Tells each buffer's framework, so that autograd notices if it had saved the old values."""
@@ -84,13 +97,24 @@ class Destinations:
                     f"into[{name!r}] is {view.dtype}{list(view.shape)}, but the output is "
                     f"{result.dtype}{list(result.shape)}"
                 )
+            self.require_quant(name, _quant(result))
             if view.size and result.address != view.address:
                 tracing.check(f"into[{name!r}]", [_ELSEWHERE], view.nbytes)
                 pending.append((result, view))
+        if len(pending) > 1:  # one copy could overwrite what a later one reads
+            in_the_way = self._overlapping({at: result for at, (result, _) in enumerate(pending)})
+            pending = [
+                (copy_of(result, _IN_THE_WAY) if at in in_the_way else result, view)
+                for at, (result, view) in enumerate(pending)
+            ]
         for result, view in pending:
             _native.copy_into(result, view, writes.STORAGE, _ELSEWHERE)
         for name, value in self.values.items():
             results[positions[name]] = value
+
+
+def _quant(view: View) -> Quant | None:
+    return view._metadata.quant if view._metadata else None
 
 
 def _neighbours(views: Mapping[Any, View]) -> Iterator[tuple[Any, Any]]:

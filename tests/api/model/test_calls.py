@@ -1,6 +1,7 @@
 """What Model does for every runtime: strings, extra inputs, buffers, timeouts, pickles and forks."""
 
 import enum
+import os
 import pickle
 from itertools import pairwise
 from pathlib import Path
@@ -100,6 +101,57 @@ def test_autograd_notices_a_write_to_a_buffer_that_it_saved(load):
     load().run(torch.ones(2), into={"y": batch})
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+class Echoing(torch.nn.Module):
+    def forward(self, x):
+        return {"y": -x, "x": x}
+
+
+def echoing(shape):
+    return models.model([node("Neg", ["x"], ["y"])], [tensor("x", shape)], [tensor(n, shape) for n in "yx"])
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda: tw.Model(echoing([2, 2])),
+        lambda: tw.Model(echoing([2, 2]), "openvino"),
+        lambda: tw.Model(echoing(["n", 2]), "openvino"),
+        lambda: tw.Model(lambda x: {"y": -x, "x": x}),
+        lambda: tw.Model(lambda x: {"y": -x, "x": x}, "jax"),
+        lambda: tw.Model(Echoing()),
+    ],
+)
+@pytest.mark.parametrize(
+    "buffers",
+    [lambda x: {"y": x, "x": np.zeros_like(x)}, lambda x: {"y": x}, lambda x: {"x": x.T}],
+    ids=["both", "other", "transposed"],
+)
+def test_an_output_that_is_an_input_is_right_when_a_buffer_lies_on_that_input(load, buffers):
+    x = tw.empty((2, 2), "float32").numpy()  # aligned, so that JAX shares it
+    x[:] = [[1, 2], [3, 4]]
+    found = load().run(x, into=buffers(x))
+    assert (found.x.tolist(), found.y.tolist()) == ([[1, 2], [3, 4]], [[-1, -2], [-3, -4]])
+
+
+def test_a_buffers_quant_is_refused_only_if_the_output_has_another():
+    stored, buffer = np.int8([1, 2]), tw.as_tensor([0.0, 0.0]).astype("int8", quant=tw.Quant(0.5))
+    quantizing = tw.Model(lambda x: tw.as_tensor(x).astype("int8", quant=tw.Quant(0.25)))
+    with pytest.raises(tw.InputError, match=r"into\['output'\] has Quant\(scale=0.5.*Quant\(scale=0.25"):
+        quantizing.run(stored, into={"output": buffer})
+    assert not buffer.numpy().any()
+    plain = tw.Model(models.unary("Neg", source=onnx.TensorProto.INT8, result=onnx.TensorProto.INT8))
+    assert plain.run(stored, into={"y": buffer}).y.numpy().tolist() == [-1, -2]
+
+
+@pytest.mark.parametrize("runtime", ["ort", "openvino"])
+@pytest.mark.parametrize("code", "ilqILQ")
+def test_an_integer_dtype_is_taken_under_each_of_its_names(runtime, code):
+    x, buffer = np.array([1, 2], code), np.zeros(2, code)
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(x.dtype.name))
+    model = tw.Model(models.unary("Identity", [2], element, element), runtime)
+    assert model(x).y.tolist() == model.run(x, into={"y": buffer}).y.tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -217,6 +269,18 @@ def test_a_pickle_never_stands_for_another_model():
         pickle.dumps(model)
     with pytest.raises(tw.UnsupportedError, match="as a dict"):
         pickle.dumps(tw.Model("m.onnx", options=onnxruntime.SessionOptions()))
+
+
+def test_a_file_is_known_from_another_of_its_size_and_time():
+    for operator in ("Neg", "Abs"):
+        onnx.save(models.unary(operator), f"{operator}.onnx")
+        os.utime(f"{operator}.onnx", (1, 1))
+    model = tw.Model("Neg.onnx")
+    os.chmod("Neg.onnx", 0o600)  # which changes its ctime, and does no harm
+    assert pickle.loads(pickle.dumps(model))([1]).y == -1
+    os.replace("Abs.onnx", "Neg.onnx")
+    with pytest.raises(tw.ModelError, match="has changed"):
+        pickle.dumps(model)
 
 
 @needs_fork
