@@ -20,8 +20,8 @@ _KEPT = Reason("OpenVINO keeps the memory of this output for a later call", "out
 _DYNAMIC = Reason("OpenVINO learns the shape of this output only by running", "into", asked=True)
 _SMALL = 64 << 10
 """To copy this many bytes out of a request is quicker than to make another request."""
-# OpenVINO reads these from an array's own dtype. NumPy has two names for each 64-bit integer.
-_SELF_DESCRIBED = frozenset(map(np.dtype, ("float32", "float16", "int32", "uint8")))
+# OpenVINO reads these from an array's own dtype.
+_SELF_DESCRIBED = frozenset(map(np.dtype, ("float32", "float16", "int64", "int32", "uint8")))
 
 
 class RequestRunner(Runner):

@@ -12,10 +12,11 @@ from tensorway.core import _native
 from tensorway.core._native import Feeder, is_tabular
 from tensorway.core.backends import registry
 from tensorway.core.errors import InputError, TensorwayError, located
-from tensorway.core.exchange import tables
+from tensorway.core.exchange import python_values, tables
 from tensorway.core.models import text
 from tensorway.core.models.runtime import Runner, ValueInfo
 from tensorway.core.tensors.tensor import Tensor
+from tensorway.core.types.dtypes import INTEGERS
 from tensorway.core.types.natives import Nulls
 from tensorway.core.types.outputs import Outputs
 from tensorway.core.types.shapes import Shape
@@ -36,6 +37,12 @@ class Signature:
         self._infos = {each.name: each for each in (*runner.inputs, *runner.keyword_inputs)}
         self._required = {each.name for each in runner.inputs if not each.optional}
         self._quantized = [each for each in self._infos.values() if each.quant]
+        # NumPy has two names for int64 (int32 on Windows), and LiteRT and OpenVINO know only the usual one.
+        self._twice_named = [
+            (each.name, each.dtype.numpy)
+            for each in self._infos.values()
+            if each.dtype and each.dtype in INTEGERS and each.dtype.bits >= 32
+        ]
         names = runner.positional
         self._positional = tuple((each.name for each in runner.inputs) if names is None else names)
         backend: Any = runner.backend
@@ -96,7 +103,11 @@ class Signature:
                 values = {name: value for name, value in values.items() if not self._is_extra(name)}
         if self._quantized:
             values = self._stored(values)
-        return self._feeder.feed_all(values, self._infos, symbols, self._check_dims, self)
+        feeds = self._feeder.feed_all(values, self._infos, symbols, self._check_dims, self)
+        for name, usual in self._twice_named:
+            if type(array := feeds.get(name)) is np.ndarray and array.dtype is not usual:
+                feeds[name] = array.view(usual)
+        return feeds
 
     def _is_extra(self, name: object) -> bool:
         return self._ignores_extra and isinstance(name, str) and name not in self._infos
@@ -161,6 +172,10 @@ def _quantized(info: ValueInfo, value: object, cast: bool) -> object:
     if not cast:
         if own not in (None, info.quant):
             raise InputError(f"it has {own}, but the model takes {info}. Pass cast_inputs=True to Model.")
+        if isinstance(value, python_values.PYTHON_VALUES):
+            array = python_values.to_array(value)
+            if array.size and array.dtype.kind == "f":
+                return array  # which is refused, where whole floats in a list would pass for stored integers
         return value
     tensor = value if isinstance(value, Tensor) else _native.as_tensor(value)
     if tensor.dtype is info.dtype and own in (None, info.quant):

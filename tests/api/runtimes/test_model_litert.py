@@ -94,6 +94,37 @@ def test_a_quantized_output_keeps_its_quant_in_a_tensor_and_is_compared_as_real_
     assert tw.compare(lambda x: x, model, x).ok
 
 
+@pytest.mark.parametrize("value", [[1.0, 2.0], (1, 2.0), [1.5], [np.float32(1)], [A[0]], 1.0], ids=str)
+def test_python_floats_are_never_taken_for_stored_integers(value):
+    source = tflite.unary("DEQUANTIZE", np.shape(value), INT8).bytes()
+    with pytest.raises(tw.InputError, match=r"input 'x': expected int8, got float.*cast_inputs"):
+        tw.Model(source)(value)
+    assert np.array_equal(tw.Model(source, cast_inputs=True)(value).y, value)
+
+
+def test_python_integers_are_stored_integers():
+    model = tw.Model(tflite.unary("DEQUANTIZE", source=INT8).bytes())
+    assert [model(each).y.tolist() for each in ([3, 5], [])] == [[0, 1], []]
+
+
+def test_a_buffer_with_another_quant_is_refused():
+    model, x = tw.Model(tflite.unary("QUANTIZE", result=INT8).bytes()), np.float32([0, 1, -2])
+    same, other = (tw.as_tensor(0 * x).astype("int8", quant=each) for each in (QUANT, tw.Quant(0.1)))
+    with pytest.raises(tw.InputError, match=r"into\['y'\] has Quant\(scale=0.1.*Quant\(scale=0.5"):
+        model.run(x, into={"y": other})
+    assert not other.numpy().any()
+    assert model.run(x, into={"y": same}).y.astype("float32").tolist() == [0, 1, -2]
+
+
+@pytest.mark.parametrize("code", "ilqILQ")
+def test_an_integer_dtype_is_taken_under_each_of_its_names(code):
+    x, made = np.array([1, 2], code), tflite.Builder()
+    given = made.tensor([2], x.dtype.name)
+    y = made.op("RESHAPE", [given, made.constant(np.int32([2]))], made.tensor([2], x.dtype.name))
+    model = tw.Model(made.end({"x": given}, {"y": y}).bytes())
+    assert model(x).y.tolist() == model.run(x, into={"y": np.zeros(2, code)}).y.tolist() == [1, 2]
+
+
 def test_strings_are_checked_as_on_any_runtime():
     made = tflite.Builder()
     words = made.tensor([None], "string")
