@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import _thread
 import os
-import sys
 from functools import partial
 from itertools import takewhile
 from operator import methodcaller
-from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
@@ -51,36 +49,22 @@ def _hold(locks: list[Any], timeout: float) -> Any:
 
 
 def _hold_all() -> None:
-    # Python drops what a fork's hook raises and forks anyway, so Ctrl-C has to wait until after the fork.
+    # Python only prints what a fork's hook raises, and forks anyway. So Ctrl-C must not end the wait.
     interrupt = None
     while True:
         try:
             _hold([_FORKING], -1)
-            if busy := _hold(list(_LOCKS), 0.05):
-                _HELD.clear()  # a thread may hold one lock and want another, so none is kept for long
-                with busy:
-                    continue
-            if interrupt and (caller := sys._getframe().f_back):
-                _raise_in(caller, interrupt)
-            return
+            if not (busy := _hold(list(_LOCKS), 0.05)):
+                break
+            _HELD.clear()  # a thread may hold one lock and want another, so none is kept for long
+            with busy:
+                pass
         except (MemoryError, RecursionError):  # these would come again
             raise
         except BaseException as error:
             interrupt = error
-
-
-def _raise_in(frame: FrameType, error: BaseException) -> None:
-    """Raises it when that frame goes on, in this process only. A signal would be lost in the next hook."""
-    parent, tracer, own = os.getpid(), sys.gettrace(), frame.f_trace
-
-    def resume(*_: object) -> Any:
-        frame.f_trace, frame.f_trace_opcodes = own, False
-        sys.settrace(tracer)
-        if os.getpid() == parent:
-            raise error
-
-    frame.f_trace, frame.f_trace_opcodes = resume, True
-    sys.settrace(lambda *_: None)
+    if interrupt:
+        raise interrupt
 
 
 if hasattr(os, "register_at_fork"):

@@ -105,7 +105,8 @@ class Signature:
             values = self._stored(values)
         feeds = self._feeder.feed_all(values, self._infos, symbols, self._check_dims, self)
         for name, usual in self._twice_named:
-            if type(array := feeds.get(name)) is np.ndarray and array.dtype is not usual:
+            array = feeds.get(name)
+            if type(array) is np.ndarray and array.dtype is not usual and array.dtype == usual:
                 feeds[name] = array.view(usual)
         return feeds
 

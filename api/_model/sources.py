@@ -66,15 +66,12 @@ def load(runtime: Runtime, source: object, device: Device, options: object) -> R
 @dataclass(frozen=True, slots=True)
 class File:
     path: str
-    stamp: tuple[int, int, int] | None
-    """Its size, its modification time and its inode when it was loaded."""
+    stamp: tuple[int, int] | None
+    """Its size and its time of change when it was loaded."""
 
 
-def _stamp(path: str) -> tuple[int, int, int] | None:
-    if not os.path.isfile(path):
-        return None
-    status = os.stat(path)  # its ctime would also change with a chmod, a chown or a new link
-    return status.st_size, status.st_mtime_ns, status.st_ino
+def _stamp(path: str) -> tuple[int, int] | None:
+    return (os.path.getsize(path), os.stat(path).st_mtime_ns) if os.path.isfile(path) else None
 
 
 def _digest(path: str) -> str:

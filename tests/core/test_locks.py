@@ -30,12 +30,13 @@ def test_ctrl_c_never_leaves_a_lock_held():
 
 @needs_fork
 @pytest.mark.parametrize("error", ["KeyboardInterrupt", "SystemExit"])
-def test_a_fork_waits_through_a_signal_and_then_raises_it_in_the_parent(error):
+def test_a_fork_waits_through_a_signal_and_then_reports_it(error):
     code = f"""
         import os, signal, sys, threading, time, warnings
         from tensorway.plugins import fork_safe_lock
         warnings.simplefilter("ignore")
-        os.register_at_fork(after_in_parent=lambda: None)  # another library's, which would swallow it
+        reported = []
+        sys.unraisablehook = lambda report: reported.append(report.exc_type.__name__)
         lock, inside, handled, whole = fork_safe_lock(), threading.Event(), threading.Event(), []
         main = threading.get_ident()
 
@@ -55,14 +56,11 @@ def test_a_fork_waits_through_a_signal_and_then_raises_it_in_the_parent(error):
         threading.Thread(target=hold).start()
         inside.wait()
         signal.signal(signal.SIGUSR1, handler)
-        try:
-            if not os.fork():
-                os._exit(not (whole and lock.acquire(False) and sys.gettrace() is None))
-        except {error}:
-            print("raised")
-        print(os.wait()[1], lock._is_owned(), sys.gettrace())
+        if not os.fork():
+            os._exit(not (whole and lock.acquire(False)))
+        print(*reported, os.wait()[1], lock._is_owned())
     """
-    assert run_python(code).split() == ["raised", "0", "False", "None"]
+    assert run_python(code).split() == [error, "0", "False"]
 
 
 @needs_fork

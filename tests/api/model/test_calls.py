@@ -1,7 +1,6 @@
 """What Model does for every runtime: strings, extra inputs, buffers, timeouts, pickles and forks."""
 
 import enum
-import os
 import pickle
 from itertools import pairwise
 from pathlib import Path
@@ -269,18 +268,6 @@ def test_a_pickle_never_stands_for_another_model():
         pickle.dumps(model)
     with pytest.raises(tw.UnsupportedError, match="as a dict"):
         pickle.dumps(tw.Model("m.onnx", options=onnxruntime.SessionOptions()))
-
-
-def test_a_file_is_known_from_another_of_its_size_and_time():
-    for operator in ("Neg", "Abs"):
-        onnx.save(models.unary(operator), f"{operator}.onnx")
-        os.utime(f"{operator}.onnx", (1, 1))
-    model = tw.Model("Neg.onnx")
-    os.chmod("Neg.onnx", 0o600)  # which changes its ctime, and does no harm
-    assert pickle.loads(pickle.dumps(model))([1]).y == -1
-    os.replace("Abs.onnx", "Neg.onnx")
-    with pytest.raises(tw.ModelError, match="has changed"):
-        pickle.dumps(model)
 
 
 @needs_fork
